@@ -1,0 +1,191 @@
+"""Family 32: what the daemon and its clients say beyond standard PIPE. Always little-endian.
+
+Readers ignore bytes after the fields that they know, so a later release may append fields.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import construct as cs
+
+from protocol.errors import PeerError
+from protocol.fields import Fields, Schema, Typed, adapt, as_tuple
+from protocol.packets import Packet
+
+FAMILY = 32
+DAEMON_INFO = "profiling-daemon"  # `Metadata.info` of the daemon
+LIBRARY_INFO = "profiling-daemon runtime"  # and of the Python library, the only runtime that is sent this family
+
+
+@dataclass(frozen=True, slots=True)
+class Hello(Packet):
+    """The sender understands this family."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scope(Packet):
+    """Limits the client to the runtimes of one process (0: no limit), or to those of its descendants."""
+
+    pid: int = 0
+    descendants: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class FollowCounters(Packet):
+    """Selects every counter, present or future, that matches a pattern."""
+
+    period_us: int
+    patterns: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class FollowTimelines(Packet):
+    """Asks for the timelines that flow, without turning any on."""
+
+
+@dataclass(frozen=True, slots=True)
+class StatusRequest(Packet):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class SyncRequest(Packet):
+    """Asks for everything that the daemon holds for this client, followed by a `Clock`."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReplayRequest(Packet):
+    """Asks for the flight recorder's recent past, followed by a `ReplayEnd`."""
+
+    duration_ns: int
+
+
+@dataclass(frozen=True, slots=True)
+class Clock(Packet):
+    """The daemon's clocks. Every timestamp that it sends is on the first."""
+
+    monotonic_ns: int
+    unix_ns: int
+    instance: int  # changes when the daemon restarts
+
+
+@dataclass(frozen=True, slots=True)
+class RuntimeInfo(Packet):
+    """A runtime is present. Sent again when a field changes."""
+
+    id: int  # lasts across daemon restarts
+    pid: int
+    name: str  # unique among connected runtimes, as in `camera_4242`
+    process: str
+    software: str = ""
+    big_endian: bool = False  # the byte order of its timeline records
+    timeline: bool = False
+    plugin: bool = False
+    categories: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class RuntimeLeft(Packet):
+    id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Source(Packet):
+    """The timeline packets that follow come from this runtime."""
+
+    runtime: int
+    clock_offset_ns: int = 0  # add it to the runtime's timestamps to reach the daemon's clock
+    remembered: bool = False  # they restate structure from before the client joined
+
+
+@dataclass(frozen=True, slots=True)
+class Gap(Packet):
+    """Data is missing here. Runtime 0 stands for all; a size of 0 means that it is not known."""
+
+    runtime: int
+    cause: str
+    bytes: int = 0
+    packets: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal(Packet):
+    """A backend delivers no values, and why. An empty reason withdraws the last one."""
+
+    backend: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Status(Packet):
+    document: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ReplayEnd(Packet):
+    covered_ns: int  # less than was asked for, if older data has been overwritten
+    timeline_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Goodbye(Packet):
+    """The daemon is about to close the connection."""
+
+    reason: str
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        document = json.loads(text)
+    except RecursionError:
+        raise PeerError("the status is nested too deeply") from None
+    if not isinstance(document, dict):
+        raise PeerError("the status is not a JSON object")
+    return document
+
+
+def _schemas() -> dict[int, Typed]:
+    f = Fields("<")
+    strings = as_tuple(cs.PrefixedArray(f.u32, f.string))
+    layouts: dict[int, tuple[type, dict[str, Schema]]] = {
+        0: (Hello, {}),
+        1: (Scope, {"pid": f.u32, "descendants": cs.Flag}),
+        2: (FollowCounters, {"period_us": f.u32, "patterns": strings}),
+        3: (FollowTimelines, {}),
+        4: (StatusRequest, {}),
+        5: (SyncRequest, {}),
+        6: (ReplayRequest, {"duration_ns": f.u64}),
+        64: (Clock, {"monotonic_ns": f.u64, "unix_ns": f.u64, "instance": f.u64}),
+        65: (
+            RuntimeInfo,
+            {"id": f.u64, "pid": f.u32}
+            | dict.fromkeys(["name", "process", "software"], f.string)
+            | dict.fromkeys(["big_endian", "timeline", "plugin"], cs.Flag)
+            | {"categories": strings},
+        ),
+        66: (RuntimeLeft, {"id": f.u64}),
+        67: (Source, {"runtime": f.u64, "clock_offset_ns": f.i64, "remembered": cs.Flag}),
+        68: (Gap, {"runtime": f.u64, "cause": f.string, "bytes": f.u64, "packets": f.u64}),
+        69: (Refusal, {"backend": f.string, "reason": f.string}),
+        70: (Status, {"document": adapt(f.string, _json_object, json.dumps)}),
+        71: (ReplayEnd, {"covered_ns": f.u64, "timeline_bytes": f.u64}),
+        72: (Goodbye, {"reason": f.string}),
+    }
+    return {FAMILY << 26 | number << 16: Typed(kind, cs.Struct(**fields)) for number, (kind, fields) in layouts.items()}
+
+
+SCHEMAS = _schemas()
+
+
+def matcher(patterns: Sequence[str]) -> Callable[[str, str], bool]:
+    """A test of (category, name) against case-blind globs on `name` or `category/name`. No patterns match all."""
+    folded = [pattern.casefold() for pattern in patterns]
+
+    def matches(category: str, name: str) -> bool:
+        texts = name.casefold(), f"{category}/{name}".casefold()
+        return not folded or any(text == glob or fnmatchcase(text, glob) for glob in folded for text in texts)
+
+    return matches

@@ -1,0 +1,132 @@
+"""Cuts a byte stream into packets."""
+
+import re
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from protocol.codec import with_header
+from protocol.errors import PeerError, UnsupportedError
+from protocol.packets import HEADER_SIZE, MAGIC, ByteOrder, Header
+
+MAX_PACKET_SIZE = 1 << 20  # of a body from a runtime: 256 times what Arm NN sends
+MAX_DAEMON_PACKET_SIZE = 64 << 20  # of a body from the daemon, whose directory holds every runtime's
+
+_MESSAGES = int(Header.TIMELINE_MESSAGES)
+_WORDS = {order: struct.Struct(order + "II") for order in "<>"}
+_ORDER_OF_MAGIC: dict[bytes, ByteOrder] = {MAGIC.to_bytes(4, "little"): "<", MAGIC.to_bytes(4, "big"): ">"}
+
+
+@dataclass(slots=True)
+class Frame:
+    """One packet as it arrived, header included."""
+
+    header: int
+    data: bytes
+
+    @property
+    def body(self) -> bytes:
+        return self.data[HEADER_SIZE:]
+
+
+@dataclass(slots=True)
+class TimelineRun:
+    """Consecutive timeline messages packets, left whole and undecoded. Their headers are always little-endian."""
+
+    data: bytes
+    ends: list[int]  # where each packet ends in `data`
+
+    def packets(self) -> Iterator[bytes]:
+        start = 0
+        for end in self.ends:
+            yield self.data[start:end]
+            start = end
+
+
+class Framer:
+    """With no `order`, the stream must open with metadata, whose magic gives it."""
+
+    def __init__(self, order: ByteOrder | None = None, limit: int = MAX_PACKET_SIZE) -> None:
+        self.order = order
+        self.limit = limit
+        self._partial = bytearray()
+        self._needed = HEADER_SIZE if order else HEADER_SIZE + 4
+
+    @property
+    def pending(self) -> int:
+        """Bytes of an unfinished packet."""
+        return len(self._partial)
+
+    def feed(self, data: bytes) -> Iterator[Frame | TimelineRun]:
+        """Yields the packets that `data` completes. After a `PeerError` the stream cannot be followed."""
+        if self._partial or len(data) < self._needed:
+            self._partial += data
+            if len(self._partial) < self._needed:
+                return
+            data, self._partial = bytes(self._partial), bytearray()
+        if self.order is None:
+            if data[:4] != bytes(4) or data[8:12] not in _ORDER_OF_MAGIC:
+                raise PeerError("the stream does not start with PIPE metadata")
+            self.order = _ORDER_OF_MAGIC[data[8:12]]
+        words = _WORDS[self.order].unpack_from
+        position, size = 0, len(data)
+        self._needed = HEADER_SIZE
+        while size - position >= HEADER_SIZE:
+            header, length = words(data, position)
+            if header == _MESSAGES and self.order == "<" and (run := self._run(data, position)):
+                position += len(run.data)
+                yield run
+                continue
+            header, length = self._checked(header, length)
+            end = position + HEADER_SIZE + length
+            if end > size:
+                self._needed = HEADER_SIZE + length
+                break
+            if header == _MESSAGES:
+                yield TimelineRun(with_header(header, data[position + HEADER_SIZE : end]), [end - position])
+            else:
+                yield Frame(header, data[position:end])
+            position = end
+        if position < size:
+            self._partial += data[position:]
+
+    def _checked(self, header: int, length: int) -> tuple[int, int]:
+        if header >> 26 == 1:
+            if length & 1 << 24:
+                raise UnsupportedError("timeline packets with sequence numbers are unsupported")
+            header, length = header & ~0xFF, length & 0xFF_FFFF  # the low byte is a stream id
+        if length > self.limit:
+            raise PeerError(f"a packet announces {length} bytes, and the limit is {self.limit}")
+        return header, length
+
+    def _run(self, data: bytes, start: int) -> TimelineRun | None:
+        """The hot loop: nearly every packet of a busy runtime passes through here and nowhere else."""
+        view = memoryview(data)[start:]
+        words, limit, size = _WORDS["<"].unpack_from, min(self.limit, 0xFF_FFFF), len(view)
+        ends = []
+        position, last = 0, size - HEADER_SIZE
+        while position <= last:
+            header, length = words(view, position)
+            position += length + 8
+            if header != _MESSAGES or length > limit or position > size:
+                break
+            ends.append(position)
+        return TimelineRun(data[start : start + ends[-1]], ends) if ends else None
+
+
+def first_boundary(data: bytes, order: ByteOrder) -> int:
+    """Where whole packets begin in `data`, which may start inside a packet but ends at the end of one.
+
+    PIPE has no sync marker. An offset is trusted if known headers chain from it exactly to the end.
+    """
+    words = _WORDS[order]
+    known = b"|".join(re.escape(words.pack(header, 0)[:4]) for header in Header)
+    chained = {len(data)}
+    for start in reversed([match.start() for match in re.finditer(b"(?=(?:%b)....)" % known, data, re.DOTALL)]):
+        header, length = words.unpack_from(data, start)
+        body = data[start + HEADER_SIZE : start + HEADER_SIZE + 4]
+        if header == Header.METADATA and _ORDER_OF_MAGIC.get(body) != order:
+            continue  # zeros are everywhere, and would pass for its header
+        if start + HEADER_SIZE + length in chained:
+            chained.add(start)
+    return min(chained)
