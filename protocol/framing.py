@@ -15,6 +15,19 @@ MAX_DAEMON_PACKET_SIZE = 64 << 20  # of a body from the daemon, whose directory 
 _MESSAGES = int(Header.TIMELINE_MESSAGES)
 _WORDS = {order: struct.Struct(order + "II") for order in "<>"}
 _ORDER_OF_MAGIC: dict[bytes, ByteOrder] = {MAGIC.to_bytes(4, "little"): "<", MAGIC.to_bytes(4, "big"): ">"}
+# What a target sends, with the shortest body and the steps in which it grows. Counter values often look like a header
+# followed by a length of 0, so the header alone proves little.
+_SHORTEST_BODIES: dict[int, tuple[int, int]] = {
+    Header.METADATA: (40, 1),
+    Header.COUNTER_DIRECTORY: (24, 1),
+    Header.PERIODIC_SELECTION: (4, 2),
+    Header.JOB_SELECTION: (8, 2),
+    Header.TIMELINE_DIRECTORY: (7, 1),
+    Header.TIMELINE_MESSAGES: (0, 4),
+    Header.PERIODIC_CAPTURE: (8, 6),
+    Header.PRE_JOB_CAPTURE: (16, 6),
+    Header.POST_JOB_CAPTURE: (16, 6),
+}
 
 
 @dataclass(slots=True)
@@ -115,18 +128,19 @@ class Framer:
 
 
 def first_boundary(data: bytes, order: ByteOrder) -> int:
-    """Where whole packets begin in `data`, which may start inside a packet but ends at the end of one.
+    """Where whole packets begin in `data`, which may start inside a target's packet but ends at the end of one.
 
-    PIPE has no sync marker. An offset is trusted if known headers chain from it exactly to the end.
+    PIPE has no sync marker. An offset is trusted if plausible headers chain from it exactly to the end.
     """
     words = _WORDS[order]
-    known = b"|".join(re.escape(words.pack(header, 0)[:4]) for header in Header)
+    known = b"|".join(re.escape(words.pack(header, 0)[:4]) for header in _SHORTEST_BODIES)
     chained = {len(data)}
     for start in reversed([match.start() for match in re.finditer(b"(?=(?:%b)....)" % known, data, re.DOTALL)]):
         header, length = words.unpack_from(data, start)
         body = data[start + HEADER_SIZE : start + HEADER_SIZE + 4]
         if header == Header.METADATA and _ORDER_OF_MAGIC.get(body) != order:
             continue  # zeros are everywhere, and would pass for its header
-        if start + HEADER_SIZE + length in chained:
+        shortest, step = _SHORTEST_BODIES[header]
+        if length >= shortest and (length - shortest) % step == 0 and start + HEADER_SIZE + length in chained:
             chained.add(start)
     return min(chained)
