@@ -1,0 +1,101 @@
+"""The machine's CPUs, memory and pressure."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import psutil
+
+from profiling_daemon.service.context import BackendContext, CounterRegistry, CounterValues
+
+_PRESSURE = {"cpu": "CPU", "memory": "Memory", "io": "I/O"}
+
+
+class Odometer:
+    """Turns readings that only grow into deltas."""
+
+    def __init__(self) -> None:
+        self._last: dict[int, int] = {}
+
+    def advance(self, readings: dict[int, int]) -> dict[int, int]:
+        deltas = {key: max(0, reading - self._last.get(key, 0)) for key, reading in readings.items()}
+        self._last.update({key: self._last.get(key, 0) + delta for key, delta in deltas.items()})
+        return deltas
+
+
+class HostContext(BackendContext):
+    """Times count from the daemon's start."""
+
+    name = "host"
+
+    def __init__(self) -> None:
+        self._readers: list[tuple[range, Callable[[int], dict[int, int]], bool]] = []
+        self._active: set[int] = set()
+        self._odometer = Odometer()
+
+    def register_counters(self, registry: CounterRegistry) -> None:
+        cores = os.sysconf("SC_NPROCESSORS_CONF")
+        busy = registry.counter(
+            "host",
+            "CPU busy",
+            description="Time that each core spent running anything",
+            units="seconds",
+            multiplier=1e-3,
+            cores=cores,
+            device=registry.device("cpu", cores),
+        )
+        self._readers.append((range(busy, busy + cores), _cpu_busy, True))
+        used, _ = (
+            registry.counter("host", name, description=description, units="bytes", multiplier=1024, absolute=True)
+            for name, description in (
+                ("Memory used", "Memory that is not available"),
+                ("Memory available", "Memory that programs could take without swapping"),
+            )
+        )
+        self._readers.append((range(used, used + 2), _memory, False))
+        for resource, title in _PRESSURE.items():
+            read = _pressure_reader(resource)
+            try:
+                read(0)
+            except OSError:  # the kernel was built or booted without pressure accounting
+                continue
+            description = f"Time in which some task waited for {title}"
+            uid = registry.counter(
+                "host", f"{title} pressure", description=description, units="seconds", multiplier=1e-6
+            )
+            self._readers.append((range(uid, uid + 1), read, True))
+        for uids, read, is_delta in self._readers:
+            if is_delta:
+                self._odometer.advance(read(uids[0]))
+
+    def activate_counters(self, period_us: int, counter_ids: Sequence[int]) -> None:
+        self._active = set(counter_ids)
+
+    def report_counter_values(self) -> Iterator[CounterValues]:
+        values: dict[int, int] = {}
+        for uids, read, is_delta in self._readers:
+            if not self._active.isdisjoint(uids):
+                readings = {uid: value for uid, value in read(uids[0]).items() if uid in self._active}
+                values |= self._odometer.advance(readings) if is_delta else readings
+        yield CounterValues(values)
+
+
+def _cpu_busy(first: int) -> dict[int, int]:
+    """psutil lists only the cores that are online and drops their numbers, which boards that park cores need."""
+    rows = (line.split() for line in Path("/proc/stat").read_bytes().splitlines()[1:] if line.startswith(b"cpu"))
+    tick = os.sysconf("SC_CLK_TCK")
+    user, nice, system, irq, softirq = 1, 2, 3, 6, 7
+    return {
+        first + int(row[0][3:]): sum(int(row[column]) for column in (user, nice, system, irq, softirq)) * 1000 // tick
+        for row in rows
+    }
+
+
+def _memory(first: int) -> dict[int, int]:
+    memory = psutil.virtual_memory()
+    return {first: (memory.total - memory.available) // 1024, first + 1: memory.available // 1024}
+
+
+def _pressure_reader(resource: str) -> Callable[[int], dict[int, int]]:
+    path = Path("/proc/pressure", resource)
+    return lambda uid: {uid: int(path.read_bytes().splitlines()[0].rpartition(b"=")[2])}

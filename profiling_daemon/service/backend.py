@@ -1,0 +1,173 @@
+"""One registered context: what it has been asked for, and what it has reported."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from profiling_daemon.errors import RefusalError
+from profiling_daemon.service.catalog import Entry
+from profiling_daemon.service.context import BackendContext, CounterStatus, CounterValues
+from profiling_daemon.service.guids import GuidGenerator
+from profiling_daemon.service.schedule import Timer
+from profiling_daemon.service.timeline import TimelineWriter
+from protocol.codec import encode_capture
+from protocol.packets import MAX_VALUE
+
+if TYPE_CHECKING:
+    from profiling_daemon.service.service import ProfilingService
+    from profiling_daemon.service.session import Session
+
+Sums = dict[int, tuple[int, int]]  # global id -> (timestamp of the last value, sum of deltas or last absolute value)
+
+
+def encode_values(timestamp: int, values: Mapping[int, int]) -> bytes:
+    """A sum that a u32 cannot hold goes out as several captures with one timestamp."""
+    data = b""
+    while values:
+        data += encode_capture(timestamp, [(uid, min(value, MAX_VALUE)) for uid, value in values.items()])
+        values = {uid: value - MAX_VALUE for uid, value in values.items() if value > MAX_VALUE}
+    return data
+
+
+class Watch:
+    """One session's interest in one backend."""
+
+    def __init__(self, session: "Session") -> None:
+        self.session = session
+        self.selected: set[int] = set()
+        self.known: set[int] = set()  # ever selected: deltas build up for these, as they do in a runtime
+        self.pending: Sums = {}
+        self.served = False
+
+
+class Backend:
+    """Implements `BackendService`."""
+
+    def __init__(
+        self, service: "ProfilingService", context: BackendContext, id: str, prefix: str, owner: object
+    ) -> None:
+        self.context = context
+        self.id = id
+        self.prefix = prefix  # of its categories' names
+        self.owner = owner  # what a session's scope is tested against; None is in every scope
+        self.entry = Entry()
+        self.deltas: set[int] = set()
+        self.generation = 0  # of the first directory that listed its present counters
+        self.totals: Sums = {}
+        self.watches: dict[Session, Watch] = {}
+        self.active: frozenset[int] = frozenset()
+        self.period_us = 0
+        self.refusal = ""
+        self.timeline_enabled = False
+        self._service = service
+        self._requested: tuple[int, frozenset[int]] = (0, frozenset())
+        self._timer: Timer | None = None
+        self._failed = False
+
+    @property
+    def profiling_enabled(self) -> bool:
+        return bool(self._service.sessions)
+
+    @property
+    def timeline(self) -> TimelineWriter:
+        return self._service.timeline
+
+    @property
+    def guids(self) -> GuidGenerator:
+        return self._service.timeline.guids
+
+    def push(self, values: CounterValues) -> None:
+        stamped = CounterValues(dict(values.values), values.timestamp_ns or self._service.schedule.clock())
+        self._service.dispatch(lambda: self.guard(lambda: self._take_checked([stamped])))
+
+    def counter_status(self, counter_id: int) -> CounterStatus:
+        global_id = self._service.catalog.ids.global_id(self.id, counter_id)
+        enabled = global_id in self.active
+        return CounterStatus(counter_id, global_id, enabled, self.period_us if enabled else 0)
+
+    def active_counters(self) -> list[CounterStatus]:
+        return [self.counter_status(own) for own, uid in self.entry.global_ids.items() if uid in self.active]
+
+    def counters_changed(self) -> None:
+        self._service.dispatch(lambda: self.guard(lambda: self._service.register(self)))
+
+    def refuse(self, reason: str) -> None:
+        self._service.dispatch(lambda: self._set_refusal(reason))
+
+    def guard(self, call: Callable[[], object]) -> None:
+        """A context's fault stops its own sampling until its selection changes, and touches nothing else."""
+        try:
+            call()
+        except Exception as error:
+            self._stop()
+            self._failed = True
+            self._set_refusal(str(error) if isinstance(error, RefusalError) else f"{type(error).__name__}: {error}")
+
+    def route(self) -> None:
+        """Asks the context for the union of all selections at the shortest period, unless it was asked already."""
+        watches = [watch for watch in self.watches.values() if watch.selected]
+        wanted = frozenset(uid for watch in watches for uid in watch.selected)
+        period = min((watch.session.period_us for watch in watches), default=0)
+        period = min(period, self.context.longest_period_us or period)
+        if (period, wanted) == self._requested:
+            return
+        self._requested = period, wanted
+        self._stop()
+        self.totals = {uid: total for uid, total in self.totals.items() if uid in wanted or uid in self.deltas}
+        if self._failed:
+            self._failed = False
+            self._set_refusal("")
+        self.period_us, self.active = period, wanted
+        own_ids = sorted(self._service.catalog.ids.backend_id(uid)[1] for uid in wanted)
+        self.guard(lambda: self.context.activate_counters(period, own_ids))
+        if self.active and self.context.polled:
+            self._timer = self._service.schedule.every(period * 1000, self.poll)
+
+    def poll(self) -> None:
+        if self._timer:
+            self.guard(lambda: self._take_checked(self.context.report_counter_values()))
+
+    def take(self, timestamp: int, own_values: Iterable[tuple[int, int]]) -> None:
+        """Delivers values that are known to be in range. Ids that the backend does not declare are skipped."""
+        ids, deltas = self.entry.global_ids, self.deltas
+        values: dict[int, int] = {}
+        for own, value in own_values:
+            if (uid := ids.get(own)) is not None:
+                values[uid] = values.get(uid, 0) + value if uid in deltas else value
+        if not values:
+            return
+        self._add(self.totals, timestamp, values)
+        packet = encode_values(timestamp, values)
+        self._service.on_values(self, packet)
+        uids = values.keys()
+        for session, watch in self.watches.items():
+            prompt = session.period_us <= self.period_us or not watch.served
+            if prompt and watch.served and not watch.pending and uids <= watch.selected and session.outlet.ready:
+                session.outlet.write(packet)
+            elif wanted := {uid: value for uid, value in values.items() if uid in watch.known}:
+                self._add(watch.pending, timestamp, wanted)
+                session.owe(self, prompt)
+
+    def _add(self, sums: Sums, timestamp: int, values: Mapping[int, int]) -> None:
+        for uid, value in values.items():
+            sums[uid] = timestamp, (sums[uid][1] + value if uid in sums and uid in self.deltas else value)
+
+    def _take_checked(self, reports: Iterable[CounterValues]) -> None:
+        for report in reports:
+            values = [(own, operator.index(value)) for own, value in report.values.items()]
+            for own, value in values:
+                is_delta = self._service.catalog.ids.global_id(self.id, own) in self.deltas
+                if not 0 <= value <= (MAX_VALUE << 12 if is_delta else MAX_VALUE):
+                    raise ValueError(f"{value} is out of range for counter {own}; declare a multiplier that fits it")
+            self.take(report.timestamp_ns or self._service.schedule.clock(), values)
+
+    def _stop(self) -> None:
+        self._service.schedule.cancel(self._timer)
+        self._timer, self.period_us, self.active = None, 0, frozenset()
+
+    def _set_refusal(self, reason: str) -> None:
+        if reason != self.refusal:
+            self.refusal = reason
+            for session, watch in self.watches.items():
+                if watch.selected:
+                    session.outlet.refused(self.id, reason)
