@@ -133,13 +133,12 @@ def first_boundary(data: bytes, order: ByteOrder) -> int:
     PIPE has no sync marker. An offset is trusted if plausible headers chain from it exactly to the end.
     """
     words = _WORDS[order]
-    known = b"|".join(re.escape(words.pack(header, 0)[:4]) for header in _SHORTEST_BODIES)
+    openings = {header: re.escape(words.pack(header, 0)[:4]) + b"...." for header in _SHORTEST_BODIES}
+    openings[Header.METADATA] += re.escape(words.pack(MAGIC, 0)[:4])  # zeros are everywhere
+    pattern = re.compile(b"(?=%b)" % b"|".join(openings.values()), re.DOTALL)
     chained = {len(data)}
-    for start in reversed([match.start() for match in re.finditer(b"(?=(?:%b)....)" % known, data, re.DOTALL)]):
+    for start in reversed([match.start() for match in pattern.finditer(data)]):
         header, length = words.unpack_from(data, start)
-        body = data[start + HEADER_SIZE : start + HEADER_SIZE + 4]
-        if header == Header.METADATA and _ORDER_OF_MAGIC.get(body) != order:
-            continue  # zeros are everywhere, and would pass for its header
         shortest, step = _SHORTEST_BODIES[header]
         if length >= shortest and (length - shortest) % step == 0 and start + HEADER_SIZE + length in chained:
             chained.add(start)

@@ -1,0 +1,1 @@
+"""The daemon: sockets, processes and files around the profiling service."""

@@ -8,7 +8,7 @@ from profiling_daemon.service.catalog import Catalog, unique_name
 from profiling_daemon.service.context import BackendContext, CaptureData, CounterRegistry
 from profiling_daemon.service.guids import GuidGenerator
 from profiling_daemon.service.schedule import Schedule
-from profiling_daemon.service.session import Outlet, Session
+from profiling_daemon.service.session import Outlet, Scope, Session
 from profiling_daemon.service.timeline import TimelineWriter
 from protocol.packets import CounterClass, CounterDirectory
 
@@ -68,9 +68,9 @@ class ProfilingService:
         backend.watches.clear()
         del self.backends[backend.id]
 
-    def attach(self, outlet: Outlet) -> Session:
+    def attach(self, outlet: Outlet, scope: Scope | None = None) -> Session:
         """A host has acknowledged us. It is sent the directory."""
-        session = Session(self, outlet)
+        session = Session(self, outlet, scope)
         self.sessions[session] = None
         if len(self.sessions) == 1:
             self._enable_profiling(True)
@@ -91,7 +91,7 @@ class ProfilingService:
             self._route_timeline(backend)
 
     def _route_timeline(self, backend: Backend) -> None:
-        wanted = any(session.wants_timeline and session.sees(backend) for session in self.sessions)
+        wanted = any(session.activates(backend) for session in self.sessions)
         if wanted != backend.timeline_enabled:
             backend.timeline_enabled = wanted
             backend.guard(lambda: backend.context.enable_timeline(wanted))

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 # Directory updates are spaced by their size, so that a crowd of arrivals costs each host a few updates, not one each.
 _DIRECTORY_PAUSE_NS_PER_BYTE = 5000
 
+Scope = Callable[[object], bool]  # a test of a backend's owner
+
 
 class Outlet(Protocol):
     """Where a session's packets go."""
@@ -35,11 +37,11 @@ def encode_directory(sections: tuple[Section, ...]) -> bytes:
 
 
 class Session:
-    def __init__(self, service: "ProfilingService", outlet: Outlet) -> None:
+    def __init__(self, service: "ProfilingService", outlet: Outlet, scope: Scope | None) -> None:
         self.outlet = outlet
         self.period_us = 0
         self.wants_timeline = False
-        self.scope: Callable[[object], bool] = lambda owner: True
+        self.scope = scope
         self._service = service
         self._matches: Callable[[str, str], bool] | None = None
         self._owed: dict[Backend, None] = {}
@@ -49,7 +51,11 @@ class Session:
         self._timer: Timer | None = None
 
     def sees(self, backend: Backend) -> bool:
-        return backend.owner is None or self.scope(backend.owner)
+        return self.scope is None or backend.owner is None or self.scope(backend.owner)
+
+    def activates(self, backend: Backend) -> bool:
+        """A host that is limited to some programs sees the machine's counters, but turns on no timeline beyond them."""
+        return self.wants_timeline and (self.scope is None or (backend.owner is not None and self.sees(backend)))
 
     def handle(self, packet: p.Packet) -> None:
         """Acts on a standard command. Per-job selections, which nothing here supports, are ignored as in Arm NN."""

@@ -1,0 +1,49 @@
+"""Brings a runtime's timestamps onto the daemon's clock, `CLOCK_MONOTONIC`."""
+
+import time
+
+_OLDEST_NS = 10 * 10**9  # a timestamp older than this on arrival is on no clock of ours
+_TOLERANCE_NS = 1_000_000  # the two clocks drift apart; each change of the offset costs clients a packet
+
+
+class RuntimeClock:
+    """Builds of Arm NN differ in their clock, and do not say which they use.
+
+    Nothing arrives before it was stamped, so a clock on which a timestamp lies in the future is ruled out. Of those
+    that remain, the one on which it is youngest is taken.
+    """
+
+    def __init__(self) -> None:
+        self.offset_ns = 0  # add it to a timeline's timestamps
+        self.expects_backlog = False  # timestamps may be of any age
+        self._clocks = [time.CLOCK_MONOTONIC, time.CLOCK_MONOTONIC_RAW]
+        self._known = False
+
+    def convert(self, timestamp: int) -> int:
+        """A counter's timestamp. One that fits no clock is replaced by the time of arrival."""
+        return timestamp + self.offset_ns if self._compare(timestamp) else time.monotonic_ns()
+
+    def observe(self, timestamp: int) -> None:
+        """A timeline's latest timestamp. If the first fits no clock, its arrival sets the offset."""
+        if not self._compare(timestamp) and not self._known and not self.offset_ns:
+            self.offset_ns = max(time.monotonic_ns() - timestamp, -(2**63))
+
+    def _compare(self, timestamp: int) -> bool:
+        ages = {clock: time.clock_gettime_ns(clock) - timestamp for clock in self._clocks}
+        fitting = [clock for clock, age in ages.items() if age >= 0 and (age <= _OLDEST_NS or self.expects_backlog)]
+        if not fitting:
+            return False
+        self._clocks = [clock for clock, age in ages.items() if age >= 0]
+        offset = 0
+        if min(fitting, key=ages.__getitem__) == time.CLOCK_MONOTONIC_RAW:
+            before, raw, after = (
+                time.monotonic_ns(),
+                time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW),
+                time.monotonic_ns(),
+            )
+            if self._known and after - before > _TOLERANCE_NS // 10:  # we were preempted between the readings
+                return True
+            offset = (before + after) // 2 - raw
+        if not self._known or abs(offset - self.offset_ns) > _TOLERANCE_NS:
+            self.offset_ns, self._known = offset, True
+        return True

@@ -1,0 +1,175 @@
+"""Where runtimes and clients meet: it owns the service, relays timelines, and knows who is connected."""
+
+import asyncio
+import math
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from profiling_daemon import __version__
+from profiling_daemon.daemon.config import Config
+from profiling_daemon.daemon.feed import Feed
+from profiling_daemon.daemon.keeper_link import KeeperLink
+from profiling_daemon.daemon.logs import RateLimit
+from profiling_daemon.daemon.ring import Ring
+from profiling_daemon.daemon.runtime import Runtime, new_tally
+from profiling_daemon.errors import ProfilingError
+from profiling_daemon.service.backend import Backend
+from profiling_daemon.service.catalog import identifier, unique_name
+from profiling_daemon.service.schedule import Schedule
+from profiling_daemon.service.service import ProfilingService
+from protocol import extension as x
+
+if TYPE_CHECKING:
+    from profiling_daemon.daemon.client import Client
+
+_BATCH_SECONDS = 0.02  # one write then carries many packets, and no person notices the delay
+_SAMPLING_BUDGET_SECONDS = 0.001  # before runtimes are read again
+
+
+class Hub:
+    """`on_change` is called when a runtime or a client comes or goes."""
+
+    def __init__(self, config: Config, log_limit: RateLimit, on_change: Callable[[], None]) -> None:
+        self.config = config
+        self.runtimes: dict[Runtime, None] = {}
+        self.feeds: dict[Feed, None] = {}
+        self.clients: dict[Client, None] = {}
+        self.set_aside: dict[str, str] = {}  # plug-ins that have failed, and why
+        self.totals = new_tally()  # of those that have left
+        self.totals.update(dropped_bytes=0, dropped_packets=0)
+        self.ring = Ring(config.limits.flight_recorder)
+        self.keeper = KeeperLink(config.runtime_sockets, self._adopt)
+        self.service = ProfilingService(
+            Schedule(time.monotonic_ns, self._arm),
+            shortest_period_us=round(config.limits.shortest_period * 1e6),
+            on_values=self._record_values,
+        )
+        self.on_change = on_change
+        self.stopping = False
+        self._log_limit = log_limit
+        self.loop = asyncio.get_running_loop()
+        self._started = time.monotonic()
+        self._instance = self._last_id = time.time_ns() // 1000
+        self._alarm: asyncio.Handle | None = None
+        self._unflushed: dict[Client, None] = {}
+
+    def clock(self) -> x.Clock:
+        return x.Clock(time.monotonic_ns(), time.time_ns(), self._instance)
+
+    def new_runtime_id(self) -> int:
+        """The time of day in microseconds, which no earlier daemon will have used."""
+        self._last_id = max(self._last_id + 1, time.time_ns() // 1000)
+        return self._last_id
+
+    def free_name(self, name: str) -> str:
+        return unique_name(identifier(name), self.service.backends)
+
+    def admit(self, runtime: Runtime) -> None:
+        limits = self.config.limits
+        users = [other.uid for other in self.runtimes if other.profile and not other.held and not other.plugin]
+        if len(users) >= limits.runtimes and not runtime.plugin:
+            raise ProfilingError(f"{len(users)} runtimes are connected already, which is limits.runtimes")
+        if users.count(runtime.uid) >= limits.runtimes_per_user and not runtime.plugin:
+            raise ProfilingError(f"its user has {limits.runtimes_per_user} runtimes, which is limits.runtimes_per_user")
+
+    def announce(self, feed: Feed) -> None:
+        for client in self._audience(feed):
+            client.tell(feed.info)
+        self.on_change()
+
+    def relay(self, feed: Feed, data: bytes, packets: int) -> None:
+        self.ring.add(feed, data, None)
+        for client in self._audience(feed):
+            if client.follows_timelines:
+                client.relay(feed, data, packets)
+
+    def report_gap(self, feed: Feed, cause: str, size: int = 0, packets: int = 0) -> None:
+        self.ring.add(feed, b"", x.Gap(feed.info.id, cause, size, packets))
+        for client in self._audience(feed):
+            client.report_gap(feed, cause, size, packets)
+
+    def depart(self, feed: Feed) -> None:
+        del self.feeds[feed]
+        self.ring.add_departure(feed)
+        for client in self._audience(feed):
+            client.tell(x.RuntimeLeft(feed.info.id))
+        self.on_change()
+
+    def forget(self, runtime: Runtime) -> None:
+        del self.runtimes[runtime]
+        self.totals.update(runtime.tally)
+        if not runtime.plugin:
+            self.keeper.release(runtime.key)
+
+    def drop(self, client: "Client") -> None:
+        self.clients.pop(client, None)
+        self.totals.update(dropped_bytes=client.outbox.dropped_bytes, dropped_packets=client.outbox.dropped_packets)
+        self.on_change()
+
+    def flush_soon(self, client: "Client", at_once: bool = False) -> None:
+        if at_once:
+            self.loop.call_soon(client.flush)
+        elif client not in self._unflushed:
+            if not self._unflushed:
+                self.loop.call_later(_BATCH_SECONDS, self._flush)
+            self._unflushed[client] = None
+
+    def catch_up(self) -> None:
+        """Reads what runtimes have sent so far, and notices those that have left."""
+        for _ in range(2):
+            for runtime in list(self.runtimes):
+                runtime.socket.read()
+
+    def status(self) -> dict[str, Any]:
+        totals = self.totals.copy()
+        for runtime in self.runtimes:
+            totals.update(runtime.tally)
+        for client in self.clients:
+            totals.update(dropped_bytes=client.outbox.dropped_bytes, dropped_packets=client.outbox.dropped_packets)
+        own = [backend for backend in self.service.backends.values() if backend.owner is None]
+        backends = {backend.id: (len(backend.entry.global_ids), backend.refusal) for backend in own}
+        backends |= {name: (0, reason) for name, reason in self.set_aside.items()}
+        return {
+            "version": __version__,
+            "pid": os.getpid(),
+            "keeper_pid": self.keeper.pid or None,
+            "uptime_s": round(time.monotonic() - self._started, 3),
+            "runtime_sockets": [str(address) for address in self.config.runtime_sockets],
+            "runtimes": [runtime.status() for runtime in self.runtimes if not runtime.plugin],
+            "clients": [client.status() for client in self.clients],
+            "backends": [{"name": name, "counters": n, "reason": why or None} for name, (n, why) in backends.items()],
+            "flight_recorder_bytes": self.ring.size,
+            "totals": {**totals, "suppressed_log_lines": self._log_limit.suppressed},
+        }
+
+    def _audience(self, feed: Feed) -> list["Client"]:
+        return [client for client in self.clients if client.sees(feed)]
+
+    def _adopt(self, key: str, sock: socket.socket, journal: int | None, returning: bool) -> Runtime:
+        return Runtime(self, key, sock, journal, returning)
+
+    def _record_values(self, backend: Backend, packet: bytes) -> None:
+        self.ring.add_values(backend.owner if isinstance(backend.owner, Feed) else None, backend.entry.section, packet)
+
+    def _flush(self) -> None:
+        clients, self._unflushed = self._unflushed, {}
+        for client in clients:
+            client.flush()
+
+    def _arm(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        due = self.service.schedule.next_due
+        delay = None if due is None else max(0, math.ceil((due - time.monotonic_ns()) / 1e6)) / 1000
+        self._alarm = None if delay is None else self.loop.call_later(delay, self._sample)
+
+    def _sample(self) -> None:
+        deadline = time.monotonic() + _SAMPLING_BUDGET_SECONDS
+        try:
+            while self.service.schedule.run_one() and time.monotonic() < deadline:
+                pass
+        finally:
+            self._arm()

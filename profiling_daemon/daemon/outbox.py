@@ -1,0 +1,111 @@
+"""What waits for one client. Old timeline data gives way, and is counted; everything else keeps its place."""
+
+from collections import deque
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from profiling_daemon.daemon.feed import Feed
+from protocol.codec import encode
+from protocol.extension import Gap, Source
+
+TOO_SLOW = "the client was too slow, so the daemon dropped its oldest timeline data"
+_ITEM_SIZE = 128  # what an item costs in memory beside its bytes
+
+
+@dataclass(slots=True)
+class _Timeline:
+    feed: Feed
+    data: bytes
+    packets: int  # 0 if it may not be dropped
+    remembered: bool
+
+
+@dataclass(slots=True)
+class _Loss:
+    feed: Feed
+    cause: str
+    weight: int
+    bytes: int = 0
+    packets: int = 0
+
+
+class Outbox:
+    def __init__(self, timeline_limit: int) -> None:
+        self.timeline_bytes = 0
+        self.lasting_bytes = 0  # of what may not be dropped
+        self.dropped_bytes = 0
+        self.dropped_packets = 0
+        self._limit = timeline_limit
+        self._older: deque[bytes | _Timeline | _Loss] = deque()  # nothing here may be dropped
+        self._newer: deque[bytes | _Timeline | _Loss] = deque()
+        self._losses: dict[tuple[Feed, str], _Loss] = {}
+        self._source: tuple[int, int, bool] | None = None
+        self._restated: WeakKeyDictionary[Feed, int] = WeakKeyDictionary()
+
+    def put(self, data: bytes) -> None:
+        self._newer.append(data)
+        self.lasting_bytes += len(data) + _ITEM_SIZE
+
+    def put_lasting(self, feed: Feed, data: bytes, remembered: bool) -> None:
+        self._newer.append(_Timeline(feed, data, 0, remembered))
+        self.lasting_bytes += len(data) + _ITEM_SIZE
+
+    def put_timeline(self, feed: Feed, data: bytes, packets: int) -> None:
+        self._newer.append(_Timeline(feed, data, packets, False))
+        self.timeline_bytes += len(data) + _ITEM_SIZE
+        while self.timeline_bytes > self._limit:
+            item = self._newer.popleft()
+            if isinstance(item, _Timeline) and item.packets:
+                self.timeline_bytes -= len(item.data) + _ITEM_SIZE
+                self.dropped_bytes += len(item.data)
+                self.dropped_packets += item.packets
+                self._tally(self._older, item.feed, TOO_SLOW, len(item.data), item.packets)
+            else:
+                self._older.append(item)
+
+    def put_gap(self, feed: Feed, cause: str, size: int, packets: int) -> None:
+        self._tally(self._newer, feed, cause, size, packets)
+
+    def take(self, size: int) -> bytes:
+        """Whole packets, until they pass `size` bytes or run out."""
+        parts: list[bytes] = []
+        while size > 0 and (queue := self._older or self._newer):
+            item = queue.popleft()
+            if isinstance(item, bytes):
+                self.lasting_bytes -= len(item) + _ITEM_SIZE
+                parts.append(item)
+            elif isinstance(item, _Timeline):
+                if item.packets:
+                    self.timeline_bytes -= len(item.data) + _ITEM_SIZE
+                else:
+                    self.lasting_bytes -= len(item.data) + _ITEM_SIZE
+                self._switch(parts, item.feed, item.remembered)
+                parts.append(item.data)
+            else:
+                self._confess(parts, item)
+            size -= len(parts[-1])
+        return b"".join(parts)
+
+    def _tally(self, queue: deque[bytes | _Timeline | _Loss], feed: Feed, cause: str, size: int, packets: int) -> None:
+        if (loss := self._losses.get((feed, cause))) is None:
+            loss = self._losses[feed, cause] = _Loss(feed, cause, _ITEM_SIZE + feed.structure.size)
+            self.lasting_bytes += loss.weight
+            queue.append(loss)
+        loss.bytes += size
+        loss.packets += packets
+
+    def _confess(self, parts: list[bytes], loss: _Loss) -> None:
+        """What was dropped may have held structure, so that is said again, unless it has not changed since."""
+        feed = loss.feed
+        del self._losses[feed, loss.cause]
+        self.lasting_bytes -= loss.weight
+        parts.append(encode(Gap(feed.info.id, loss.cause, loss.bytes, loss.packets)))
+        if loss.cause is TOO_SLOW and self._restated.get(feed) != hash(structure := feed.restated()):
+            self._restated[feed] = hash(structure)
+            self._switch(parts, feed, remembered=True)
+            parts.append(structure)
+
+    def _switch(self, parts: list[bytes], feed: Feed, remembered: bool) -> None:
+        if (source := (feed.info.id, feed.clock.offset_ns, remembered)) != self._source:
+            self._source = source
+            parts.append(encode(Source(*source)))

@@ -1,0 +1,211 @@
+"""An admitted runtime's part in the daemon: its backend contexts, its timeline, and what is noted for a restart."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from profiling_daemon.backends.process import ProcessContext, ancestors
+from profiling_daemon.daemon.control import RuntimeControl, Timeline
+from profiling_daemon.daemon.feed import Feed, Lineage
+from profiling_daemon.daemon.journal import SLACK, note_entry, packet_entry
+from profiling_daemon.errors import ProfilingError
+from profiling_daemon.service.backend import Backend
+from protocol import extension as x
+from protocol import packets as p
+from protocol.codec import encode
+from protocol.connection import Malformed
+from protocol.framing import TimelineRun
+
+if TYPE_CHECKING:
+    from profiling_daemon.daemon.runtime import Runtime
+
+_DECIDING_SECONDS = 0.05  # if the application turned Arm NN's timeline on, it starts right behind the directory
+_LINGERING_SECONDS = 5  # toggling a timeline is a risk, so its client gets this long to reconnect after a restart
+_CLOCK_CHECK_SECONDS = 0.1
+_MAX_TEXT = 128
+
+
+class Profile:
+    """`note` is what an earlier daemon noted, and empty for a new runtime."""
+
+    backend: Backend
+
+    def __init__(self, runtime: "Runtime", metadata: p.Metadata, raw: bytes, note: dict[str, Any]) -> None:
+        self._runtime = runtime
+        self._hub = hub = runtime.hub
+        self._limits = hub.config.limits
+        self._packets: dict[type, bytes] = {p.Metadata: raw}
+        self._resuming = bool(note)
+        self._process: Backend | None = None
+        self._timers: dict[str, asyncio.Handle] = {}
+        self._clock_checked = 0.0
+        pid, process = runtime.pid or metadata.pid, runtime.plugin or metadata.process[:_MAX_TEXT]
+        info = x.RuntimeInfo(
+            id=note.get("id") or hub.new_runtime_id(),
+            pid=pid,
+            name=hub.free_name(note.get("name") or runtime.plugin or f"{process}_{pid}"),
+            process=process,
+            software=metadata.software[:_MAX_TEXT],
+            big_endian=runtime.host.order == ">",
+            plugin=bool(runtime.plugin),
+        )
+        lineage = None if runtime.plugin else Lineage(pid, tuple(ancestors(runtime.pid)))
+        self.feed = Feed(info, lineage, runtime.malformed)
+        self.control = control = RuntimeControl(info.name, runtime.send, self._timeline_changed)
+        control.timeline = Timeline(note.get("timeline", Timeline.UNTOUCHED))
+        control.undecided = metadata.info == "ArmNN"
+        control.fragile = control.undecided and not hub.config.counters_with_timeline
+        if metadata.info == x.LIBRARY_INFO:
+            control.greeting.append(x.Hello())
+        if note:
+            control.greeting.append(p.DirectoryRequest())
+            control.selection = None
+            control.lingering = control.timeline is Timeline.DAEMON
+
+    @property
+    def expects_structure(self) -> bool:
+        return self.control.undecided or self.feed.expected > 0
+
+    def open(self) -> None:
+        """The journal comes before the acknowledgement, since only until then does a runtime repeat its metadata."""
+        runtime, service, name = self._runtime, self._hub.service, self.feed.info.name
+        if not self._resuming:
+            self._note(self.snapshot())
+        self._hub.feeds[self.feed] = None
+        self.backend = service.add(self.control, *(("", None) if runtime.plugin else (f"{name}_", self.feed)))
+        self.control.reconcile()
+        self._later("decide", 10 * _DECIDING_SECONDS, self._decide)  # in case no directory ever comes
+        if not runtime.plugin:
+            with contextlib.suppress(OSError):  # it has exited, or is hidden from us
+                context = ProcessContext(f"{name}_process", runtime.pid, from_now=self._resuming)
+                self._process = service.add(context, f"{name}_", self.feed)
+        self._announce()
+
+    def resume(self, structure: list[bytes]) -> None:
+        self._resuming = False
+        for packet in structure:
+            self.feed.remember(packet)
+        self._later("digest", 0, self._digest)
+        self.feed.started = bool(structure)
+        self.feed.clock.expects_backlog = True
+        self._later("linger", _LINGERING_SECONDS, self._stop_lingering)
+        if self.control.timeline is not Timeline.UNTOUCHED:
+            self._hub.report_gap(self.feed, "the daemon restarted")
+
+    def take(self, packet: p.Packet | Malformed, raw: bytes) -> None:
+        match packet:
+            case p.PeriodicCapture(timestamp, values):
+                self.backend.take(self.feed.clock.convert(timestamp), values)
+            case p.CounterDirectory():
+                self.control.saw_directory()
+                if self._keep(packet, raw):
+                    self._declare(packet)
+            case p.TimelineDirectory():
+                self.feed.begin(packet)
+                self._keep(packet, raw)
+                self._relay(encode(packet), 1)
+            case x.Refusal(reason=reason):
+                self.control.own_refusal = reason[: 8 * _MAX_TEXT]
+                self.control.reconcile()
+
+    def take_timeline(self, run: TimelineRun) -> None:
+        feed = self.feed
+        feed.started = True
+        self.control.saw_messages()
+        if (now := time.monotonic()) - self._clock_checked > _CLOCK_CHECK_SECONDS and feed.check_clock(run):
+            self._clock_checked = now
+        if structure := feed.sift(run):
+            self._note(structure)
+            while feed.undigested_bytes > self._limits.structure_per_runtime // 4:
+                feed.digest()
+            self._check_structure()
+            self._later("digest", 0, self._digest)
+        self._relay(run.data, len(run.ends))
+
+    def snapshot(self) -> bytes:
+        return self._note_entry() + b"".join(map(packet_entry, self._packets.values())) + self.feed.restated()
+
+    def close(self) -> None:
+        for timer in self._timers.values():
+            timer.cancel()
+        self.control.release()
+        if self._process:
+            self._process.poll()
+            self._hub.service.remove(self._process)
+        self._hub.service.remove(self.backend)
+        self._hub.depart(self.feed)
+
+    def _declare(self, directory: p.CounterDirectory) -> None:
+        count, most = sum(len(counter.uids) for counter in directory.counters), self._limits.counters_per_runtime
+        if max(count, len(directory.devices), len(directory.counter_sets), len(directory.categories)) > most:
+            raise ProfilingError(
+                f"it declares more counters, devices or sets than limits.counters_per_runtime ({most})"
+            )
+        self.control.directory = directory
+        self._hub.service.register(self.backend)
+        self._announce()
+        if self.control.undecided:
+            self._later("decide", _DECIDING_SECONDS, self._decide)
+
+    def _keep(self, packet: p.Packet, raw: bytes) -> bool:
+        """False if the packet only repeats the last of its kind."""
+        if self._packets.get(type(packet)) == raw:
+            return False
+        self._packets[type(packet)] = raw
+        if not self._resuming:
+            self._note(packet_entry(raw))
+        return True
+
+    def _relay(self, data: bytes, packets: int) -> None:
+        if not self._resuming:
+            self._hub.relay(self.feed, data, packets)
+
+    def _note(self, entries: bytes) -> None:
+        if not self._runtime.plugin:
+            # A snapshot in the middle of a structure could not say which of its workloads come next.
+            self._runtime.journal.append(entries, SLACK + self._limits.structure_per_runtime * bool(self.feed.expected))
+
+    def _note_entry(self) -> bytes:
+        return note_entry({"id": self.feed.info.id, "name": self.feed.info.name, "timeline": self.control.timeline})
+
+    def _timeline_changed(self) -> None:
+        self._note(self._note_entry())
+        self._announce()
+
+    def _announce(self) -> None:
+        backends = [self.control.service, self._process]
+        categories = tuple(name for b in backends if isinstance(b, Backend) for name in b.entry.categories.values())
+        self.feed.info = dataclasses.replace(self.feed.info, timeline=self.control.flowing, categories=categories)
+        self._hub.announce(self.feed)
+
+    def _digest(self) -> None:
+        """One packet for each turn of the loop."""
+        if self.feed.undigested_bytes:
+            self.feed.digest()
+            self._later("digest", 0, self._digest)
+        try:
+            self._check_structure()
+        except ProfilingError as error:
+            self._runtime.hold(error)
+
+    def _check_structure(self) -> None:
+        if self.feed.structure.size > (most := self._limits.structure_per_runtime):
+            raise ProfilingError(f"its structure is larger than limits.structure_per_runtime ({most} bytes)")
+
+    def _decide(self) -> None:
+        self._runtime.socket.read()  # we may be late ourselves
+        self.control.undecided = False
+        if not self._runtime.socket.closed:
+            self.control.reconcile()
+
+    def _stop_lingering(self) -> None:
+        self.control.lingering = False
+        self.control.reconcile()
+
+    def _later(self, purpose: str, seconds: float, action: Callable[[], None]) -> None:
+        if purpose in self._timers:
+            self._timers[purpose].cancel()
+        self._timers[purpose] = self._hub.loop.call_later(seconds, action)

@@ -1,0 +1,94 @@
+"""Starts the daemon, and stops it cleanly."""
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+from typing import Any
+
+from profiling_daemon import __version__
+from profiling_daemon.address import ARMNN_ADDRESS
+from profiling_daemon.backends.host import HostContext
+from profiling_daemon.backends.sensors import SensorContext
+from profiling_daemon.daemon import keeper, logs, systemd
+from profiling_daemon.daemon.config import Config
+from profiling_daemon.daemon.hub import Hub
+from profiling_daemon.daemon.listeners import accept_clients, check_addresses, open_listeners
+from profiling_daemon.daemon.logs import log
+from profiling_daemon.daemon.plugins import Plugin, find_plugins
+
+_FIRST_CLIENT_SECONDS = 30
+_FAREWELL_SECONDS = 2
+
+
+async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -> None:
+    """Runs until `stop` is set or, with `until_idle`, the last client leaves. Raises `ProfilingError` at start-up."""
+    config = dataclasses.replace(config, runtime_sockets=config.runtime_sockets or (ARMNN_ADDRESS,))
+    loop = asyncio.get_running_loop()
+    log_limit = logs.RateLimit(config.limits.log_lines_per_minute)
+    logs.configure(config.log_level, log_limit)
+    loop.set_exception_handler(_log_fault)
+    check_addresses(config)
+    plugins = find_plugins(config)
+    keeper.raise_descriptor_limit()
+    notifier = systemd.Notifier()
+    line, idle_deadline = "", loop.call_later(_FIRST_CLIENT_SECONDS, stop.set) if until_idle else None
+
+    def on_change() -> None:
+        nonlocal line
+        if line != (line := f"STATUS=runtimes: {len(hub.feeds)}, clients: {len(hub.clients)}"):
+            notifier.send(line)
+        if idle_deadline and hub.clients:
+            idle_deadline.cancel()
+        elif idle_deadline and idle_deadline.cancelled():
+            stop.set()
+
+    hub = Hub(config, log_limit, on_change)
+    hub.service.add(HostContext())
+    hub.service.add(SensorContext())
+    await hub.keeper.open()
+    with contextlib.ExitStack() as stack:
+        listeners = open_listeners(config, stack)
+        hub.keeper.start()
+        for name, target in plugins.items():
+            Plugin(hub, name, target).start()
+        hub.keeper.receive()
+        accepting = [loop.create_task(accept_clients(hub, listener)) for listener in listeners]
+        gc.freeze()  # a full collection would otherwise walk every module, while runtimes wait
+        log.info(
+            "listening",
+            clients=[str(listener.address) for listener in listeners],
+            runtimes=[str(address) for address in config.runtime_sockets],
+            keeper=hub.keeper.pid,
+            version=__version__,
+        )
+        on_change()
+        notifier.send("READY=1")
+        notifier.feed_watchdog()
+        await stop.wait()
+        notifier.send("STOPPING=1")
+        for task in accepting:
+            task.cancel()
+        await asyncio.wait(accepting)
+    await _stop(hub)
+
+
+async def _stop(hub: Hub) -> None:
+    hub.stopping = True
+    for runtime in hub.runtimes:
+        if runtime.profile:
+            runtime.profile.control.release()
+    hub.catch_up()
+    for runtime in list(hub.runtimes):
+        runtime.abandon()
+    clients = list(hub.clients)
+    for client in clients:
+        client.finish("the daemon is stopping")
+    await hub.keeper.close()
+    if clients:
+        await asyncio.wait([client.closed for client in clients], timeout=_FAREWELL_SECONDS)
+    log.info("stopped", runtimes_left_with_keeper=len(hub.runtimes))
+
+
+def _log_fault(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    log.error("a fault in the daemon", cause=context["message"], exc_info=context.get("exception"))
