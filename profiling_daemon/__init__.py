@@ -1,1 +1,82 @@
+"""Live, remote profiling of neural networks on Linux. `docs/python.md` describes what is exported here."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from profiling_daemon.client.client import Client, connect
+    from profiling_daemon.client.events import Counter, Reconnected, Sample
+    from profiling_daemon.errors import (
+        CaptureError,
+        DaemonUnavailableError,
+        ProfilingError,
+        RefusalError,
+        UnknownCounterError,
+    )
+    from profiling_daemon.runtime.instruments import CpuTimer, Instrument, Measurement, Unit, WallClockTimer
+    from profiling_daemon.runtime.onnx import OnnxKernelTimer
+    from profiling_daemon.runtime.opencl import OpenClTimer
+    from profiling_daemon.runtime.runtime import Runtime
+    from profiling_daemon.service.context import (
+        BackendContext,
+        BackendService,
+        CounterRegistry,
+        CounterStatus,
+        CounterValues,
+    )
+    from profiling_daemon.service.timeline import TimelineWriter
+    from protocol.extension import Gap, Refusal, RuntimeInfo, RuntimeLeft
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "BackendContext",
+    "BackendService",
+    "CaptureError",
+    "Client",
+    "Counter",
+    "CounterRegistry",
+    "CounterStatus",
+    "CounterValues",
+    "CpuTimer",
+    "DaemonUnavailableError",
+    "Gap",
+    "Instrument",
+    "Measurement",
+    "OnnxKernelTimer",
+    "OpenClTimer",
+    "ProfilingError",
+    "Reconnected",
+    "Refusal",
+    "RefusalError",
+    "Runtime",
+    "RuntimeInfo",
+    "RuntimeLeft",
+    "Sample",
+    "TimelineWriter",
+    "Unit",
+    "UnknownCounterError",
+    "WallClockTimer",
+    "connect",
+]
+
+# Each name is imported on first use, so that an application pays only for what it takes.
+_MODULES = {
+    ".client.client": ("Client", "connect"),
+    ".client.events": ("Counter", "Reconnected", "Sample"),
+    ".errors": ("CaptureError", "DaemonUnavailableError", "ProfilingError", "RefusalError", "UnknownCounterError"),
+    ".runtime.instruments": ("CpuTimer", "Instrument", "Measurement", "Unit", "WallClockTimer"),
+    ".runtime.onnx": ("OnnxKernelTimer",),
+    ".runtime.opencl": ("OpenClTimer",),
+    ".runtime.runtime": ("Runtime",),
+    ".service.context": ("BackendContext", "BackendService", "CounterRegistry", "CounterStatus", "CounterValues"),
+    ".service.timeline": ("TimelineWriter",),
+    "protocol.extension": ("Gap", "Refusal", "RuntimeInfo", "RuntimeLeft"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(module, __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

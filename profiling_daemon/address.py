@@ -31,6 +31,14 @@ class Address:
             return cls(scheme, host.strip("[]"), int(port))
         raise ValueError(f"{text!r} is not an address: write unix:PATH, tcp:HOST:PORT or tls:HOST:PORT")
 
+    @classmethod
+    def parse_endpoint(cls, text: str) -> "Address":
+        """`HOST:PORT`, or `:PORT` for loopback."""
+        try:
+            return cls.parse(f"tcp:127.0.0.1{text}" if text.startswith(":") else f"tcp:{text.removeprefix('tcp:')}")
+        except ValueError:
+            raise ValueError(f"{text!r} is not HOST:PORT") from None
+
     def __str__(self) -> str:
         if self.scheme == "unix":
             return f"unix:{self.location}"

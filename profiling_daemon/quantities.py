@@ -23,6 +23,13 @@ def parse_size(text: str) -> int:
     return round(_parse(text, _BYTES, "a size above zero, such as 512KiB or 32MiB"))
 
 
+def parse_percentage(text: str) -> float:
+    """As a fraction. The sign is required, since a bare 0.1 could mean either."""
+    if not (match := re.fullmatch(r"\s*([0-9]{1,6}(?:\.[0-9]+)?)\s*%\s*", text)):
+        raise ValueError(f"{text!r} is not a percentage, such as 10%")
+    return float(match[1]) / 100
+
+
 def format_duration(nanoseconds: float) -> str:
     for unit, size in (("s", 1e9), ("ms", 1e6), ("µs", 1e3)):
         if abs(nanoseconds) >= size * 0.9995:

@@ -73,6 +73,7 @@ class Structure:
         self.layers: dict[int, Layer] = {}
         self.marks: dict[int, dict[int, int]] = {}  # entity -> attribute -> label
         self.size = 0  # an estimate in bytes, which grows whenever something is learned
+        self.last_late_link = 0  # the GUID of the latest link that was declared after its network had loaded
         self._owners: dict[int, Owner | None] = {}
         self._blocks: dict[int | None, _LateBlock] = {}
         self._loose: dict[int, dict[int, int]] = {}
@@ -165,6 +166,7 @@ class Structure:
             if len(block.layers) + len(block.workloads) <= len(self.marks) * 2:
                 block.link(head, tail)
             self._owners.setdefault(tail, None)
+            self.last_late_link = link.guid
         elif layer.awaits_workload:
             layer.awaits_workload = False
             self._owners[tail] = Owner(layer.network, head)

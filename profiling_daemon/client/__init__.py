@@ -1,0 +1,1 @@
+"""Reads what the daemon sends, live or from a file."""

@@ -17,11 +17,10 @@ from profiling_daemon.daemon.config import Config
 from profiling_daemon.daemon.hub import Hub
 from profiling_daemon.daemon.logs import log
 from profiling_daemon.errors import ProfilingError
+from profiling_daemon.tcp import keep_alive
 from profiling_daemon.tls import server_context
 
 _RETRY_SECONDS = 0.2
-# A peer that has lost power says nothing, and its timeline would stay on. These notice within a minute.
-_KEEPALIVE = {socket.TCP_KEEPIDLE: 20, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,9 +131,7 @@ async def _welcome(hub: Hub, listener: Listener, sock: socket.socket, peer: tupl
         name = f"pid {pid}, uid {uid}"
     else:
         name = str(Address(listener.address.scheme, *peer[:2]))
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option, value in _KEEPALIVE.items():
-            sock.setsockopt(socket.IPPROTO_TCP, option, value)
+        keep_alive(sock)
     try:
         await asyncio.get_running_loop().connect_accepted_socket(
             lambda: Client(hub, name, pid),

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import gc
+import json
 from typing import Any
 
 from profiling_daemon import __version__
@@ -19,6 +20,14 @@ from profiling_daemon.daemon.plugins import Plugin, find_plugins
 
 _FIRST_CLIENT_SECONDS = 30
 _FAREWELL_SECONDS = 2
+
+
+def check(config: Config) -> str:
+    """The settings as JSON, without plug-ins' options, which may be secret. Raises what start-up would."""
+    check_addresses(config)
+    settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    settings |= {"limits": dataclasses.asdict(config.limits), "backends": list(find_plugins(config))}
+    return json.dumps(settings, indent=2, default=str)
 
 
 async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -> None:

@@ -1,0 +1,3 @@
+from profiling_daemon.cli import main
+
+main()

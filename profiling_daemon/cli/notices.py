@@ -1,0 +1,31 @@
+"""What a user must be told while a command follows the daemon."""
+
+from collections.abc import Callable
+
+from profiling_daemon.client.events import Damage, Event, Reconnected
+from profiling_daemon.client.link import Link
+from profiling_daemon.quantities import format_size
+from protocol.extension import Gap, Refusal, matcher
+
+
+def notice(link: Link, event: Event) -> str | None:
+    match event:
+        case Gap(runtime, cause, size):
+            info = link.decoder.runtimes.get(runtime)
+            place, amount = f" in {info.name}" if info else "", f" of {format_size(size)}" if size else ""
+            return f"gap{amount}{place}: {cause}" + ("" if runtime else "; reconnecting")
+        case Reconnected():
+            return "reconnected"
+        case Refusal(backend, reason):
+            return f"{backend}: {reason or 'its counters flow again'}"
+        case Damage(cause):
+            return cause
+    return None
+
+
+def mention_unmatched(link: Link, patterns: tuple[str, ...], tell: Callable[[str], None]) -> None:
+    counters = link.decoder.table.counters
+    for pattern in patterns:
+        matches = matcher([pattern])
+        if not any(matches(counter.category, counter.name) for counter in counters):
+            tell(f"no counter matches {pattern!r} yet; waiting for one. `profiling-daemon counters` lists them")

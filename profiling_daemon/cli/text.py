@@ -1,0 +1,19 @@
+"""Other programs' names, made safe for a terminal."""
+
+import contextlib
+import sys
+
+
+def printable(text: object) -> str:
+    """Control and direction characters become visible escapes."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def say(message: str) -> None:
+    """One line on stderr, unless the terminal has gone."""
+    with contextlib.suppress(OSError):
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

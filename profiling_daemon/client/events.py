@@ -1,0 +1,77 @@
+"""What a stream says, once ids are resolved and multipliers applied."""
+
+from dataclasses import dataclass, field
+
+from protocol import extension as x
+from protocol.framing import TimelineRun
+from protocol.packets import TimelineDirectory
+
+
+@dataclass(frozen=True, slots=True)
+class Counter:
+    """One counter on one core. It stays equal to itself across reconnections and daemon restarts."""
+
+    category: str
+    name: str
+    description: str
+    units: str | None
+    multiplier: float
+    absolute: bool  # False: each value is the change since the last
+    device: str | None
+    counter_set: str | None
+    core: int | None
+    runtime_id: int | None  # None for the machine's own counters
+    runtime: x.RuntimeInfo | None = field(compare=False, repr=False)
+
+    @property
+    def title(self) -> str:
+        """Its name, with whatever tells it from its namesakes."""
+        where = " ".join(str(part) for part in (self.device, self.core) if part is not None)
+        return f"{self.name} [{where}]" if where else self.name
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    counter: Counter
+    timestamp_ns: int  # on the daemon's `CLOCK_MONOTONIC`
+    value: float  # in the counter's units
+    interval_ns: int | None  # since the last sample; None for the first, whose delta holds everything so far
+
+    @property
+    def rate(self) -> float | None:
+        """Units a second, for a delta that is not the first."""
+        return self.value * 1e9 / self.interval_ns if self.interval_ns and not self.counter.absolute else None
+
+
+@dataclass(frozen=True, slots=True)
+class Reconnected:
+    """The daemon is back, after the `Gap` that said it was lost."""
+
+
+@dataclass(frozen=True, slots=True)
+class TimelineData:
+    source: x.Source
+    packets: TimelineRun | TimelineDirectory
+
+
+@dataclass(frozen=True, slots=True)
+class Damage:
+    """Part of a stream or a file could not be read."""
+
+    cause: str  # with the place
+
+
+Event = (
+    Sample
+    | TimelineData
+    | Damage
+    | Reconnected
+    | x.RuntimeInfo
+    | x.RuntimeLeft
+    | x.Gap
+    | x.Refusal
+    | x.Clock
+    | x.Status
+    | x.ReplayEnd
+    | x.Goodbye
+)

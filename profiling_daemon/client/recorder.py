@@ -1,0 +1,64 @@
+"""Saves a conversation with the daemon to a capture file."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+from profiling_daemon.address import Address
+from profiling_daemon.client.capture import CaptureWriter
+from profiling_daemon.client.events import Event
+from profiling_daemon.client.link import Link
+from profiling_daemon.errors import DaemonUnavailableError
+from protocol import extension as x
+from protocol.packets import ActivateTimeline
+
+_FLUSH_SECONDS = 0.5  # what a recorder that is killed loses, at most
+
+
+class Recorder:
+    """Leaving it without an error marks the file as whole."""
+
+    def __init__(self, path: Path, force: bool, address: Address | None, tls: Path | None, scope: x.Scope) -> None:
+        self.writer = CaptureWriter(path, force)
+        self.link = Link(address, tls, scope, tap=self.writer.write)
+
+    async def __aenter__(self) -> Self:
+        await self.link.__aenter__()
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self.link.__aexit__()
+        with contextlib.closing(self.writer):
+            if kind is None:
+                self.writer.finish()
+
+    async def begin(self, patterns: tuple[str, ...], period: float, activate: bool) -> None:
+        """Returns once the daemon has acted on the request. The file is made first, in case it cannot be."""
+        self.writer.flush()
+        self.link.subscribe(ActivateTimeline() if activate else x.FollowTimelines())
+        self.link.watch(patterns, period)
+        await self.link.ask(x.SyncRequest())
+
+    async def follow(self, stop: asyncio.Event, on_event: Callable[[Event], None]) -> None:
+        """Until `stop` is set, and then whatever the daemon still holds for us."""
+
+        async def read() -> None:
+            async for event in self.link:
+                on_event(event)
+
+        reading, stopping = asyncio.create_task(read()), asyncio.create_task(stop.wait())
+        try:
+            while not (reading.done() or stopping.done()):
+                await asyncio.wait([reading, stopping], timeout=_FLUSH_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                self.writer.flush()
+            if reading.done():
+                reading.result()
+            with contextlib.suppress(DaemonUnavailableError):  # the file then ends with a gap
+                await self.link.ask(x.SyncRequest())
+        finally:
+            reading.cancel()
+            stopping.cancel()
+        while self.link.events:
+            on_event(self.link.events.popleft())
