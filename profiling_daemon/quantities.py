@@ -63,3 +63,7 @@ def format_value(value: float, units: str | None) -> str:
 def format_rate(rate: float, units: str | None) -> str:
     """Seconds a second are a share of the time."""
     return f"{rate:.1%}" if units == "seconds" else f"{format_value(rate, units)}/s"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

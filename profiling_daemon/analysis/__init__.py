@@ -1,0 +1,1 @@
+"""Timelines to spans, spans to statistics, and both to other formats."""

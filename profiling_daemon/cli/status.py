@@ -6,10 +6,8 @@ from typing import Any
 
 from profiling_daemon.address import Address
 from profiling_daemon.cli.tables import cell, console, table
-from profiling_daemon.cli.text import plural
-from profiling_daemon.client.events import Counter
 from profiling_daemon.client.link import Link
-from profiling_daemon.quantities import format_duration, format_size
+from profiling_daemon.quantities import format_duration, format_size, plural
 
 HOW_TO_CONNECT = (
     "An Arm NN program connects if it sets m_ProfilingOptions.m_EnableProfiling and starts after the daemon; "
@@ -17,28 +15,14 @@ HOW_TO_CONNECT = (
 )
 
 
-def describe(counter: Counter) -> dict[str, Any]:
-    """The JSON keys that say which counter this is."""
-    return {
-        "category": counter.category,
-        "name": counter.name,
-        "device": counter.device,
-        "core": counter.core,
-        "units": counter.units,
-        "kind": "absolute" if counter.absolute else "delta",
-        "pid": counter.runtime and counter.runtime.pid,
-        "process": counter.runtime and counter.runtime.process,
-    }
-
-
 async def counters(address: Address | None, tls: Path | None, as_json: bool) -> None:
     async with Link(address, tls) as link:
         found = link.decoder.table.counters
     if as_json:
         details = ("counter_set", "multiplier", "description")
-        print(json.dumps([describe(c) | {key: getattr(c, key) for key in details} for c in found], indent=2))
+        print(json.dumps([c.describe() | {key: getattr(c, key) for key in details} for c in found], indent=2))
         return
-    rows = ((c.category, c.title, describe(c)["kind"], c.units, c.description) for c in found)
+    rows = ((c.category, c.title, c.describe()["kind"], c.units, c.description) for c in found)
     console().print(table(["Category", "Counter", "Kind", "Units", "Description"], rows))
 
 

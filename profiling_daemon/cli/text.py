@@ -13,7 +13,3 @@ def say(message: str) -> None:
     """One line on stderr, unless the terminal has gone."""
     with contextlib.suppress(OSError):
         print(printable(message), file=sys.stderr, flush=True)
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -11,7 +11,6 @@ from pathlib import Path
 from profiling_daemon.address import Address
 from profiling_daemon.cli import loop
 from profiling_daemon.cli.notices import mention_unmatched, notice
-from profiling_daemon.cli.status import describe
 from profiling_daemon.cli.tables import cell, console, table
 from profiling_daemon.cli.text import printable, say
 from profiling_daemon.client.events import Counter, Event, Sample
@@ -89,7 +88,7 @@ def line_printer(link: Link, as_json: bool) -> Callable[[Event], None]:
 
 def _as_json(sample: Sample) -> str:
     figures = {"timestamp_ns": sample.timestamp_ns, "value": sample.value, "rate": sample.rate}
-    return json.dumps({"type": "sample", **describe(sample.counter), **figures})
+    return json.dumps({"type": "sample", **sample.counter.describe(), **figures})
 
 
 def _as_text(sample: Sample) -> str:

@@ -29,6 +29,19 @@ class Counter:
         where = " ".join(str(part) for part in (self.device, self.core) if part is not None)
         return f"{self.name} [{where}]" if where else self.name
 
+    def describe(self) -> dict[str, str | int | None]:
+        """The keys that say, in every command's JSON, which counter this is."""
+        return {
+            "category": self.category,
+            "name": self.name,
+            "device": self.device,
+            "core": self.core,
+            "units": self.units,
+            "kind": "absolute" if self.absolute else "delta",
+            "pid": self.runtime.pid if self.runtime else None,
+            "process": self.runtime.process if self.runtime else None,
+        }
+
 
 @dataclass(frozen=True, slots=True)
 class Sample:

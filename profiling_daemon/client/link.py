@@ -39,6 +39,7 @@ class Link:
     ) -> None:
         self.decoder = Decoder(tap)
         self.events: deque[Event] = deque()
+        self.hung_up = False  # in the last handshake, as a daemon does that is stopping
         self._addresses = candidates(address)
         self._tls = Path(directory) if (directory := tls or os.environ.get(TLS_VARIABLE)) else None
         self._scope = scope or x.Scope()
@@ -53,8 +54,8 @@ class Link:
         self._closed = False
 
     async def __aenter__(self) -> Self:
-        await self._open()
-        self._addresses = [self.address]  # another daemon would have other runtimes
+        if not self.connected:
+            await self.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -124,13 +125,13 @@ class Link:
         if self._closed or not self._reconnects:
             raise self._lost()
         if not self.connected:
-            await self._open()
+            await self.open()
             self._retry_seconds = _FIRST_RETRY_SECONDS
             self._queue(Reconnected())
 
-    async def _open(self) -> None:
+    async def open(self) -> None:
         self.decoder.reconnect()
-        self._farewell, streams = "", None
+        self._farewell, self.hung_up, streams = "", False, None
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 self.address, streams = await dial(self._addresses, self._tls)
@@ -144,6 +145,7 @@ class Link:
         finally:
             if streams:
                 streams[1].transport.abort()
+        self._addresses = [self.address]  # another daemon would have other runtimes
         for command in self._standing.values():
             self._send(command)
 
@@ -152,6 +154,7 @@ class Link:
         writer.write(b"".join(map(encode, [x.Hello(), self._scope, p.Acknowledgement()])))
         while not self.decoder.greeted:
             if not (data := await _read(reader)):
+                self.hung_up = True
                 if self.decoder.host.metadata:
                     raise DaemonUnavailableError(f"{self.address} turned us away: {self._farewell or 'it hung up'}")
                 raise DaemonUnavailableError(explain_silence(self.address, self._tls))

@@ -41,6 +41,11 @@ class Recorder:
         self.link.watch(patterns, period)
         await self.link.ask(x.SyncRequest())
 
+    async def replay(self, seconds: float) -> x.ReplayEnd:
+        end = await self.link.ask(x.ReplayRequest(min(round(seconds * 1e9), 2**63)))
+        assert isinstance(end, x.ReplayEnd)
+        return end
+
     async def follow(self, stop: asyncio.Event, on_event: Callable[[Event], None]) -> None:
         """Until `stop` is set, and then whatever the daemon still holds for us."""
 

@@ -1,0 +1,203 @@
+"""Turns a stream's events into findings, in batches and in bounded memory."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from profiling_daemon.analysis.columns import Ints, Records
+from profiling_daemon.analysis.findings import Closing, Culprit, Loss, Spans
+from profiling_daemon.analysis.holes import Holes
+from profiling_daemon.analysis.spans import SpanFinder
+from profiling_daemon.client.events import Damage, Event, Sample, TimelineData
+from protocol import extension as x
+from protocol.framing import TimelineRun
+from protocol.packets import HEADER_SIZE, ByteOrder, TimelineDirectory
+from protocol.timeline import Link, guess_thread_id_size
+
+BATCH_SIZE = 2 << 20
+_GUESSES = 64  # packets of a batch that are tried, when no directory gave the size of a thread id
+
+Finding = Spans | Loss | Closing | Sample | x.RuntimeInfo | x.RuntimeLeft | x.Clock | x.Refusal | x.ReplayEnd
+
+
+class _Timeline:
+    def __init__(self, info: x.RuntimeInfo) -> None:
+        self.info = info
+        self.source = x.Source(info.id)
+        self.runs: list[TimelineRun] = []
+        self.thread_id_size: int | None = None
+        self.shared_guids = False
+        self.latest_ns = 0
+        self._order: ByteOrder = ">" if info.big_endian else "<"
+        self._finder = SpanFinder()
+        self._holes = Holes()
+        self._records = 0
+        self._joining = False
+
+    def flush(self) -> Iterator[Finding]:
+        if self.runs:
+            yield from self._read()
+        if spans := self._finder.take(self.info):
+            yield spans
+
+    def restart(self, cut: bool = True) -> Iterator[Finding]:
+        """What follows does not continue what came before, so no hole between the two is the runtime's."""
+        if self.runs:
+            yield from self.flush()
+        holes, self._holes = self._holes, Holes()
+        self._records += holes.seen
+        yield from self._dropped(holes.close(cut))
+
+    def close(self, cut: bool) -> Iterator[Finding]:
+        yield from self.restart(cut)
+        finder = self._finder
+        if spans := finder.take(self.info, everything=True):
+            yield spans
+        if finder.lives.backwards:
+            cause = "left out executions that end before they start"
+            yield Loss(Culprit.RUNTIME, cause, self.info, [self.latest_ns], spans=finder.lives.backwards)
+        yield Closing(self.info, finder.names, *finder.unfinished, self._records, self.shared_guids)
+
+    def _read(self) -> Iterator[Finding]:
+        data, ends, malformed = _joined(self.runs)
+        self.runs = []
+        if data:
+            size = self.thread_id_size = self.thread_id_size or self._guess(data, ends)
+            records, finder = Records(data, ends, self._order, size or 8), self._finder
+            malformed += records.malformed
+            finder.names.read(records, self._order, size or 8)
+            if self.source.remembered:
+                self._joining = True
+            else:
+                yield from self._executions(records)
+        if malformed:
+            cause = "the runtime sent timeline packets that cannot be decoded"
+            yield Loss(Culprit.RUNTIME, cause, self.info, [self.latest_ns], packets=malformed)
+
+    def _executions(self, records: Records) -> Iterator[Finding]:
+        finder, offset = self._finder, self.source.clock_offset_ns
+        if len(records.events.at):
+            self.latest_ns = int(records.events.timestamp[-1]) + offset
+            if self._joining:
+                first = records.packet_of(records.events.at) == records.packet_of(records.events.at[:1])
+                finder.joined_at, self._joining = int(records.events.guid[first].max()), False
+        finder.read(records, offset)
+        yield from self._dropped(self._holes.read(records, finder.names, offset))
+        data = records.links[Link.DATA]
+        if len(counts := data.tail[data.attribute == finder.names.word("dropped_spans")]):
+            cause = "the application made spans faster than they could be sent, or while no daemon was reading"
+            yield Loss(Culprit.RUNTIME, cause, self.info, [self.latest_ns], spans=sum(counts.tolist()))
+
+    def _dropped(self, holes: Ints) -> Iterator[Loss]:
+        if len(holes) and not self.shared_guids:
+            cause = "the runtime dropped timeline packets, as it does when it writes faster than it is read"
+            yield Loss(Culprit.RUNTIME, cause, self.info, holes[:, 0].tolist(), records=sum(holes[:, 1].tolist()))
+
+    def _guess(self, data: bytes, ends: Ints) -> int | None:
+        bounds = [0, *ends.tolist()]
+        packets = np.argsort(-np.diff(bounds), kind="stable")[:_GUESSES].tolist() + list(range(len(ends)))[-_GUESSES:]
+        sizes = (guess_thread_id_size(data[bounds[k] + HEADER_SIZE : bounds[k + 1]], self._order) for k in packets)
+        return next(filter(None, sizes), None)
+
+
+def _joined(runs: list[TimelineRun]) -> tuple[bytes, Ints, int]:
+    """One buffer, its packets' ends, and how many packets were left out because no records could fill them."""
+    bases = np.cumsum([0] + [len(run.data) for run in runs[:-1]])
+    ends = np.array([end for run in runs for end in run.ends]) + np.repeat(bases, [len(run.ends) for run in runs])
+    if not (ends % 4).any():
+        return b"".join([run.data for run in runs]), ends, 0
+    whole = [packet for run in runs for packet in run.packets() if not len(packet) % 4]
+    return b"".join(whole), np.cumsum([len(packet) for packet in whole]), len(ends) - len(whole)
+
+
+class Analyzer:
+    """For live use, call `flush` whenever results are wanted."""
+
+    def __init__(self, batch_size: int = BATCH_SIZE) -> None:
+        self._batch_size = batch_size
+        self._timelines: dict[int, _Timeline] = {}
+        self._pending = 0
+        self._latest_ns = 0
+
+    def read(self, events: Iterable[Event]) -> Iterator[Finding]:
+        """All of a capture."""
+        for event in events:
+            yield from self.feed(event)
+        for timeline in self._timelines.values():
+            yield from timeline.close(cut=True)
+
+    def feed(self, event: Event) -> Iterator[Finding]:
+        match event:
+            case TimelineData(source, packets):
+                if timeline := self._timelines.get(source.runtime):
+                    yield from self._take(timeline, source, packets)
+            case Sample():
+                self._latest_ns = event.timestamp_ns
+                yield event
+            case x.RuntimeInfo():
+                self._meet(event)
+                yield event
+            case x.RuntimeLeft():
+                if timeline := self._timelines.pop(event.id, None):
+                    yield from timeline.close(cut=False)
+                    self._latest_ns = max(self._latest_ns, timeline.latest_ns)
+                yield event
+            case x.Gap(runtime, cause, size, packets):
+                timeline = self._timelines.get(runtime)
+                for broken in [timeline] if timeline else [] if runtime else self._timelines.values():
+                    yield from broken.restart()
+                when = timeline.latest_ns if timeline and timeline.latest_ns else self._now()
+                yield Loss(Culprit.DAEMON, cause, timeline.info if timeline else None, [when], size, packets)
+            case Damage(cause):
+                yield from self.flush()
+                yield Loss(Culprit.FILE, cause, None, [self._now()])
+            case x.Clock():
+                self._latest_ns = event.monotonic_ns
+                yield event
+            case x.Refusal() | x.ReplayEnd():
+                yield event
+
+    def flush(self) -> Iterator[Finding]:
+        self._pending = 0
+        for timeline in self._timelines.values():
+            if timeline.runs or timeline.latest_ns:
+                yield from timeline.flush()
+
+    def _take(
+        self, timeline: _Timeline, source: x.Source, packets: TimelineRun | TimelineDirectory
+    ) -> Iterator[Finding]:
+        if source is not timeline.source and source != timeline.source:
+            if timeline.runs:
+                yield from timeline.flush()
+            timeline.source = source
+        if isinstance(packets, TimelineDirectory):
+            yield from timeline.restart()
+            timeline.thread_id_size = packets.thread_id_size
+            return
+        timeline.runs.append(packets)
+        self._pending += len(packets.data) + 256
+        if self._pending >= self._batch_size:
+            yield from self._flush_largest()
+
+    def _flush_largest(self) -> Iterator[Finding]:
+        """A batch has a fixed cost, so quiet runtimes wait until theirs is worth it."""
+        sizes = Counter({t: sum(len(run.data) + 256 for run in t.runs) for t in self._timelines.values() if t.runs})
+        for timeline, size in sizes.most_common():
+            yield from timeline.flush()
+            self._pending -= size
+            sizes[timeline] = 0
+            if sizes.total() <= self._batch_size // 2:
+                break
+        self._pending = sizes.total()
+
+    def _meet(self, info: x.RuntimeInfo) -> None:
+        if info.id not in self._timelines:
+            self._timelines[info.id] = new = _Timeline(info)
+            for other in self._timelines.values() if info.software.startswith("Armnn") else ():
+                if other is not new and (other.info.pid, other.info.software) == (info.pid, info.software):
+                    other.shared_guids = new.shared_guids = True
+        self._timelines[info.id].info = info
+
+    def _now(self) -> int:
+        return max([self._latest_ns, *(timeline.latest_ns for timeline in self._timelines.values())])

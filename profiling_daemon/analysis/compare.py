@@ -1,0 +1,122 @@
+"""What changed between two captures, and whether by more than their noise."""
+
+import difflib
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from profiling_daemon.analysis.report import Document
+from profiling_daemon.analysis.statistics import Distribution
+from profiling_daemon.analysis.summary import NetworkSummary, RowSummary, Summary
+
+FEWEST_EXECUTIONS = 5  # fewer say nothing about noise
+_BLOCKS = 8
+_SIGMAS = 3
+_MAD_TO_SIGMA = 1.4826
+_LEAST_IMPACT = 0.02  # of an inference's time; layers of a microsecond differ by half between equal runs
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Network:
+    process: str
+    summary: NetworkSummary
+
+    @property
+    def layer_names(self) -> set[str | None]:
+        return {row.name for row in self.summary.layers}
+
+
+def noise(values: Distribution) -> float | None:
+    """How far the median wanders within a run. Neighbouring executions are alike, so it is taken from long blocks."""
+    if values.count < FEWEST_EXECUTIONS:
+        return None
+    thinned = np.array(values.thinned)
+    medians = np.array([np.median(block) for block in np.array_split(thinned, min(_BLOCKS, len(thinned)))])
+    low, high = np.percentile(thinned, [25, 75])
+    sampling = (high - low) / math.sqrt(values.count)
+    return float(max(_MAD_TO_SIGMA * np.median(abs(medians - np.median(medians))), sampling))
+
+
+def compare(old: Summary, new: Summary, threshold: float | None) -> Document:
+    networks = [_compare(before, after, threshold) for before, after in _pair(_networks(old), _networks(new))]
+    rows = [row for network in networks for row in (network["inferences"], *network["layers"])]
+    return {
+        "regression": any(row["regression"] for row in rows),
+        "judged": any(row["noise_ns"] is not None for row in rows),
+        "complete": not old.losses and not new.losses,
+        "networks": networks,
+    }
+
+
+def _networks(summary: Summary) -> list[_Network]:
+    return [_Network(r.info.process, network) for r in summary.runtimes.values() for network in r.networks.values()]
+
+
+def _likeness(old: _Network, new: _Network) -> tuple[float, ...]:
+    name, names = old.summary.row.network_name, (old.layer_names, new.layer_names)
+    if name != new.summary.row.network_name:
+        return (0,)
+    shared = len(names[0] & names[1]) / max(1, len(names[0] | names[1]))
+    return (name is not None) + shared, difflib.SequenceMatcher(None, old.process, new.process).ratio()
+
+
+def _pair(old: list[_Network], new: list[_Network]) -> Iterator[tuple[_Network | None, _Network | None]]:
+    """GUIDs and pids differ between runs, so networks are matched by name, or else by their layers' names."""
+    partners: dict[_Network, _Network] = {}
+    unmatched = dict.fromkeys(old)
+    scored = [(_likeness(*pair), pair) for pair in itertools.product(old, new)]
+    for likeness, (before, after) in sorted(scored, key=lambda item: item[0], reverse=True):
+        if before in unmatched and after not in partners and (likeness[0] or len(scored) == 1):
+            partners[after] = before
+            del unmatched[before]
+    yield from ((partners.get(after), after) for after in new)
+    yield from ((before, None) for before in unmatched)
+
+
+def _layers(network: _Network | None) -> dict[tuple[str, int], RowSummary]:
+    """Namesakes are told apart by the order in which they were made. Layers with no name cannot be matched."""
+    seen: defaultdict[str, itertools.count[int]] = defaultdict(itertools.count)
+    rows = sorted(network.summary.layers.values(), key=lambda layer: layer.row.subject) if network else []
+    return {(name, next(seen[name])): layer for layer in rows if (name := layer.row.name) is not None}
+
+
+def _compare(old: _Network | None, new: _Network | None, threshold: float | None) -> Document:
+    either = new or old
+    assert either
+    wholes = [network.summary.inferences if network else None for network in (old, new)]
+    inferences = _change(wholes[0], wholes[1], threshold, 0)
+    before, after = _layers(old), _layers(new)
+    layers = []
+    for key in before | after:
+        layer = after.get(key) or before[key]
+        each = layer.durations.count / wholes[1].durations.count if wholes[1] else 1
+        least = _LEAST_IMPACT * (inferences["old_p50_ns"] or 0) / each
+        change = _change(before.get(key), after.get(key), threshold, least)
+        layers.append({"name": key[0], "backend": layer.row.backend, **change})
+    layers.sort(key=lambda row: -abs((row["new_p50_ns"] or 0) - (row["old_p50_ns"] or 0)))
+    title = either.summary.row.network_title
+    return {"process": either.process, "title": title, "inferences": inferences, "layers": layers}
+
+
+def _change(old: RowSummary | None, new: RowSummary | None, threshold: float | None, least_ns: float) -> Document:
+    before, after = (row.durations.percentile(50) if row else None for row in (old, new))
+    result: Document = {
+        "status": "added" if old is None else "removed" if new is None else "unjudged",
+        "old_count": old.durations.count if old else 0,
+        "new_count": new.durations.count if new else 0,
+        "old_p50_ns": before,
+        "new_p50_ns": after,
+        "change": after / before - 1 if before and after is not None else None,
+        "noise_ns": None,
+        "regression": False,
+    }
+    spreads = [spread for row in (old, new) if row and (spread := noise(row.durations)) is not None]
+    if before is not None and after is not None and len(spreads) == 2:
+        result["noise_ns"] = bound = round(_SIGMAS * math.hypot(*spreads))
+        result["status"] = "same" if abs(after - before) <= bound else "slower" if after > before else "faster"
+        result["regression"] = threshold is not None and after - before > max(bound, threshold * before, least_ns)
+    return result

@@ -1,0 +1,60 @@
+"""`record`."""
+
+from profiling_daemon.cli import loop
+from profiling_daemon.cli.notices import mention_unmatched, notice
+from profiling_daemon.cli.text import say
+from profiling_daemon.client.events import Event
+from profiling_daemon.client.recorder import Recorder
+from profiling_daemon.quantities import format_duration, format_size
+
+
+async def record(
+    recorder: Recorder,
+    patterns: tuple[str, ...],
+    period: float,
+    timeline: bool,
+    pid: int | None,
+    duration: float | None,
+) -> None:
+    link = recorder.link
+
+    def tell(event: Event) -> None:
+        if message := notice(link, event):
+            say(message)
+
+    async with recorder:
+        stop = loop.stop_event(duration)
+        await recorder.begin(patterns, period, timeline)
+        mention_unmatched(link, patterns, say)
+        if pid and not link.decoder.runtimes:
+            say(f"no runtime of pid {pid} is connected yet; waiting for one. `profiling-daemon status` lists them")
+        say(f"recording to {recorder.writer.path}" + ("" if duration else "; Ctrl-C stops"))
+        await recorder.follow(stop, tell)
+    say(_saved(recorder))
+
+
+async def save_past(recorder: Recorder, seconds: float) -> None:
+    for message in await past(recorder, seconds):
+        say(message)
+
+
+async def past(recorder: Recorder, seconds: float) -> list[str]:
+    """Saves the flight recorder, and returns what the user should know."""
+    async with recorder:
+        end = await recorder.replay(seconds)
+    messages = [_saved(recorder)]
+    if not end.timeline_bytes:
+        messages.append(
+            f"no timeline flowed in the last {format_duration(seconds * 1e9)}. Turn one on with `record --timeline` or "
+            "`top`, or in the program: m_TimelineEnabled for Arm NN, Runtime(timeline=True) for Python"
+        )
+    elif end.covered_ns < round(seconds * 1e9):
+        messages.append(
+            f"the daemon holds only the last {format_duration(end.covered_ns)}: "
+            "it started then, or limits.flight_recorder has no room for more"
+        )
+    return messages
+
+
+def _saved(recorder: Recorder) -> str:
+    return f"saved {recorder.writer.path} ({format_size(recorder.writer.size)})"
