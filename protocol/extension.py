@@ -137,6 +137,11 @@ class Goodbye(Packet):
     reason: str
 
 
+@dataclass(frozen=True, slots=True)
+class OwnTimeline(Packet):
+    """From the Python library: the application turned its timeline on, so no command turns it off."""
+
+
 def _json_object(text: str) -> dict[str, Any]:
     try:
         document = json.loads(text)
@@ -173,6 +178,7 @@ def _schemas() -> dict[int, Typed]:
         70: (Status, {"document": adapt(f.string, _json_object, json.dumps)}),
         71: (ReplayEnd, {"covered_ns": f.u64, "timeline_bytes": f.u64}),
         72: (Goodbye, {"reason": f.string}),
+        73: (OwnTimeline, {}),
     }
     return {FAMILY << 26 | number << 16: Typed(kind, cs.Struct(**fields)) for number, (kind, fields) in layouts.items()}
 

@@ -41,6 +41,9 @@ class _Timeline:
         if spans := self._finder.take(self.info):
             yield spans
 
+    def settle(self, now: float) -> Iterator[Loss]:
+        return self._dropped(self._holes.settle(now))
+
     def restart(self, cut: bool = True) -> Iterator[Finding]:
         """What follows does not continue what came before, so no hole between the two is the runtime's."""
         if self.runs:
@@ -112,7 +115,7 @@ def _joined(runs: list[TimelineRun]) -> tuple[bytes, Ints, int]:
 
 
 class Analyzer:
-    """For live use, call `flush` whenever results are wanted."""
+    """For live use, call `catch_up` whenever results are wanted."""
 
     def __init__(self, batch_size: int = BATCH_SIZE) -> None:
         self._batch_size = batch_size
@@ -150,7 +153,7 @@ class Analyzer:
                 when = timeline.latest_ns if timeline and timeline.latest_ns else self._now()
                 yield Loss(Culprit.DAEMON, cause, timeline.info if timeline else None, [when], size, packets)
             case Damage(cause):
-                yield from self.flush()
+                yield from self._flush()
                 yield Loss(Culprit.FILE, cause, None, [self._now()])
             case x.Clock():
                 self._latest_ns = event.monotonic_ns
@@ -158,7 +161,14 @@ class Analyzer:
             case x.Refusal() | x.ReplayEnd():
                 yield event
 
-    def flush(self) -> Iterator[Finding]:
+    def catch_up(self, now: float) -> Iterator[Finding]:
+        """`now` is in seconds, on any steady clock."""
+        yield from self._flush()
+        for timeline in self._timelines.values():
+            if timeline.latest_ns:
+                yield from timeline.settle(now)
+
+    def _flush(self) -> Iterator[Finding]:
         self._pending = 0
         for timeline in self._timelines.values():
             if timeline.runs or timeline.latest_ns:

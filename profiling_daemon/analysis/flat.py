@@ -14,9 +14,20 @@ from profiling_daemon.errors import ProfilingError
 from protocol.extension import Clock, RuntimeInfo
 
 COLUMNS: dict[str, type] = {
-    "kind": str, "runtime": str, "pid": int, "process": str, "network": str, "name": str, "backend": str,
+    "kind": str,
+    "runtime": str,
+    "pid": int,
+    "process": str,
+    "network": str,
+    "name": str,
+    "backend": str,
     **dict.fromkeys(["id", "parent_id", "thread", "start_ns", "unix_ns", "duration_ns", "self_ns"], int),
-    "category": str, "device": str, "core": int, "value": float, "rate": float, "units": str,
+    "category": str,
+    "device": str,
+    "core": int,
+    "value": float,
+    "rate": float,
+    "units": str,
 }
 _ROW_GROUP = 32768
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")

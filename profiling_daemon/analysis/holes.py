@@ -1,5 +1,7 @@
 """Finds what a runtime dropped: it numbers its records, so a lost packet leaves a hole in the GUIDs."""
 
+from collections import deque
+
 import numpy as np
 
 from profiling_daemon.analysis.columns import NONE, Ints, Records
@@ -10,6 +12,8 @@ _EDGE_PACKETS = 3  # an inference is sent in this many, so a stretch may begin w
 _GUIDS_IN_FLIGHT = 160  # the most that one thread's unsent packet holds
 _OPEN_HOLES = 2048  # older ones will not be filled any more
 _MAX_THREADS = 256
+# How long a live reader waits for a hole to be filled: if every thread has gone past it, and if one has not.
+_SHORT_WAIT_SECONDS, _LONG_WAIT_SECONDS = 2, 30
 
 
 class Holes:
@@ -17,13 +21,14 @@ class Holes:
 
     def __init__(self) -> None:
         self.seen = 0
-        # A row for each range of GUIDs: its first, the one past its last, its time, and 1 if a hole before it is harmless
+        # For each range of GUIDs: its first, the one past its last, its time, and 1 if a hole before it is harmless
         self._ranges = np.empty((0, 4), np.int64)
         self._edge = -1  # holes below this GUID come from starting in mid-flow
         self._packets = 0
         self._late_link = 0
         self._awaits_inference = False
         self._threads: dict[int, int] = {}  # the last GUID of each
+        self._reached: deque[tuple[float, int]] = deque()  # when `settle` was called, and the highest GUID by then
 
     def read(self, records: Records, names: Names, offset_ns: int) -> Ints:
         parts = [(records.entities, records.long(records.entities + 1)), (records.events.at, records.events.guid)]
@@ -39,9 +44,23 @@ class Holes:
             self.seen += len(guids)
             self._note_threads(records)
             self._merge(self._ranges_of(guids, records, names, offset_ns))
-        if (excess := len(self._ranges) - _OPEN_HOLES) <= 0:
+        return self._settle_first(len(self._ranges) - _OPEN_HOLES)
+
+    def settle(self, now: float) -> Ints:
+        """For a live reader, which cannot wait for the end: the holes that are too old to be filled."""
+        reached = self._reached
+        if len(self._ranges) and (not reached or reached[-1][1] != self._ranges[-1, 1]):
+            reached.append((now, int(self._ranges[-1, 1])))
+        limit = max((guid for when, guid in reached if now - when >= _SHORT_WAIT_SECONDS), default=0)
+        limit = min([limit, *self._threads.values()])
+        while reached and now - reached[0][0] >= _LONG_WAIT_SECONDS:
+            limit = max(limit, reached.popleft()[1])
+        return self._settle_first(int(np.searchsorted(self._ranges[:, 0], limit)) - 1)
+
+    def _settle_first(self, count: int) -> Ints:
+        if count <= 0:
             return np.empty((0, 2), np.int64)
-        settled, self._ranges = self._ranges[: excess + 1], self._ranges[excess:]
+        settled, self._ranges = self._ranges[: count + 1], self._ranges[count:]
         return self._holes(settled)[:, 1:]
 
     def close(self, cut: bool) -> Ints:
@@ -56,7 +75,7 @@ class Holes:
     def _holes(self, ranges: Ints) -> Ints:
         after = ranges[1:]
         holes = np.column_stack([after[:, 0], after[:, 2], after[:, 0] - ranges[:-1, 1]])
-        return holes[(after[:, 3] == 0) & (after[:, 0] > self._edge) & (not self._awaits_inference)]
+        return holes.compress((after[:, 3] == 0) & (after[:, 0] > self._edge) & (not self._awaits_inference), axis=0)
 
     def _skip_late_structure(self, records: Records, names: Names) -> None:
         """While Arm NN declares a loaded network, inferences that began before it take GUIDs and send none."""

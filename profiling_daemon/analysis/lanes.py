@@ -41,7 +41,8 @@ class Lanes:
         slices = list(map(Slice, rows, *(column.tolist() for column in columns)))
         for measured in spans.measured:
             for index, value in zip(measured.span.tolist(), measured.nanoseconds.tolist(), strict=True):
-                slices[index].measurements = [*(slices[index].measurements or []), (measured.name, value)]
+                slices[index].measurements = measurements = slices[index].measurements or []
+                measurements.append((measured.name, value))
         roots = []
         for item, parent in zip(slices, spans.parent.tolist(), strict=True):
             if parent == NONE or item.row.kind is Kind.INSTANT:

@@ -19,6 +19,7 @@ from profiling_daemon.analysis.summary import (
 )
 from profiling_daemon.client.capture import Progress, read_events
 from profiling_daemon.quantities import format_size, plural
+from protocol.timeline import CLOCK_READINGS
 
 Document = dict[str, Any]
 
@@ -69,7 +70,15 @@ def _figures(values: Distribution) -> Document:
 
 
 def _measurements(row: RowSummary | None) -> list[Document]:
-    return [{"name": name, **_figures(values)} for name, values in sorted(row.measurements.items())] if row else []
+    """Moments have no total or mean."""
+    return [
+        {
+            "name": name,
+            **_figures(values),
+            **({"total_ns": None, "mean_ns": None} if name.endswith(CLOCK_READINGS) else {}),
+        }
+        for name, values in (sorted(row.measurements.items()) if row else ())
+    ]
 
 
 def _runtime(runtime: RuntimeSummary, summary: Summary) -> Document:

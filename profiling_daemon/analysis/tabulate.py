@@ -66,6 +66,7 @@ def measurements(network: Document) -> Grid:
         [_name(span), item["name"], f"{item['count']:,}", *_times(item)]
         for span in spans
         for item in span["measurements"]
+        if item["total_ns"] is not None
     ]
     return Grid(["Span", "Measurement", ">Count", ">Total", ">Mean", ">p50", ">p99"], rows)
 

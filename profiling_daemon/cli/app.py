@@ -123,10 +123,9 @@ def watch(
 @app.command()
 def top(period: Period = default("1s"), connect: Connect = None, tls: Tls = None) -> None:
     """Show runtimes, their slowest layers and the machine, live."""
-    from profiling_daemon.cli import loop
-    from profiling_daemon.cli.top.app import top
+    from profiling_daemon.cli import loop, top
 
-    loop.run(top(connect, tls, period))
+    loop.run(top.top(connect, tls, period))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -260,6 +259,7 @@ def metrics(
         Address,
         typer.Option(parser=checked(Address.parse_endpoint), metavar="HOST:PORT", help="Where Prometheus scrapes."),
     ] = default("127.0.0.1:9464"),
+    linger: Annotated[float, duration_option("How long a departed runtime's totals stay.")] = default("5m"),
     connect: Connect = None,
     tls: Tls = None,
 ) -> None:
@@ -269,7 +269,7 @@ def metrics(
     """
     from profiling_daemon.cli import loop, metrics
 
-    loop.run(metrics.serve(listen, connect, tls))
+    loop.run(metrics.serve(listen, linger, connect, tls))
 
 
 @app.command()

@@ -19,6 +19,10 @@ class RuntimeClock:
         self._clocks = [time.CLOCK_MONOTONIC, time.CLOCK_MONOTONIC_RAW]
         self._known = False
 
+    def assume_ours(self) -> None:
+        """For the Python library, whose spans may have waited any time for a daemon."""
+        self._clocks, self._known = [time.CLOCK_MONOTONIC], True
+
     def convert(self, timestamp: int) -> int:
         """A counter's timestamp. One that fits no clock is replaced by the time of arrival."""
         return timestamp + self.offset_ns if self._compare(timestamp) else time.monotonic_ns()

@@ -77,8 +77,12 @@ class RuntimeControl(BackendContext):
         before_probe = self._probing and self._directories == 1
         self._probing = False
         if self.timeline is Timeline.UNTOUCHED or before_probe:
-            self._set_timeline(Timeline.APPLICATION)
-            self.reconcile()
+            self.yield_timeline()
+
+    def yield_timeline(self) -> None:
+        """The application turned it on."""
+        self._set_timeline(Timeline.APPLICATION)
+        self.reconcile()
 
     def reconcile(self) -> None:
         before = self.timeline

@@ -60,6 +60,7 @@ class Profile:
         control.fragile = control.undecided and not hub.config.counters_with_timeline
         if metadata.info == x.LIBRARY_INFO:
             control.greeting.append(x.Hello())
+            self.feed.clock.assume_ours()
         if note:
             control.greeting.append(p.DirectoryRequest())
             control.selection = None
@@ -107,6 +108,8 @@ class Profile:
                 self.feed.begin(packet)
                 self._keep(packet, raw)
                 self._relay(encode(packet), 1)
+            case x.OwnTimeline():
+                self.control.yield_timeline()
             case x.Refusal(reason=reason):
                 self.control.own_refusal = reason[: 8 * _MAX_TEXT]
                 self.control.reconcile()

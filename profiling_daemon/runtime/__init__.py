@@ -1,0 +1,1 @@
+"""The library that makes a Python program a runtime."""

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from profiling_daemon.service.service import ProfilingService
     from profiling_daemon.service.session import Session
 
+MAX_DELTA = MAX_VALUE << 12  # in one report, which then takes 4096 captures
+
 Sums = dict[int, tuple[int, int]]  # global id -> (timestamp of the last value, sum of deltas or last absolute value)
 
 
@@ -58,6 +60,7 @@ class Backend:
         self.active: frozenset[int] = frozenset()
         self.period_us = 0
         self.refusal = ""
+        self.fault: Exception | None = None  # the last thing that it raised, other than a refusal
         self.timeline_enabled = False
         self._service = service
         self._requested: tuple[int, frozenset[int]] = (0, frozenset())
@@ -101,6 +104,7 @@ class Backend:
         except Exception as error:
             self._stop()
             self._failed = True
+            self.fault = self.fault if isinstance(error, RefusalError) else error
             self._set_refusal(str(error) if isinstance(error, RefusalError) else f"{type(error).__name__}: {error}")
 
     def route(self) -> None:
@@ -157,7 +161,7 @@ class Backend:
             values = [(own, operator.index(value)) for own, value in report.values.items()]
             for own, value in values:
                 is_delta = self._service.catalog.ids.global_id(self.id, own) in self.deltas
-                if not 0 <= value <= (MAX_VALUE << 12 if is_delta else MAX_VALUE):
+                if not 0 <= value <= (MAX_DELTA if is_delta else MAX_VALUE):
                     raise ValueError(f"{value} is out of range for counter {own}; declare a multiplier that fits it")
             self.take(report.timestamp_ns or self._service.schedule.clock(), values)
 

@@ -15,6 +15,10 @@ class GuidGenerator:
     def next(self) -> int:
         return next(self._dynamic)
 
+    def take(self, count: int) -> int:
+        """The first of `count` consecutive GUIDs."""
+        return next(itertools.islice(self._dynamic, count - 1, None)) - count + 1
+
     @staticmethod
     def static(text: str) -> int:
         """The same in every process, and never a dynamic GUID."""

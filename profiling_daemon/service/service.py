@@ -22,7 +22,7 @@ class ProfilingService:
         *,
         shortest_period_us: int = 1000,
         timeline: TimelineWriter | None = None,
-        dispatch: Callable[[Callable[[], None]], None] = lambda call: call(),
+        dispatch: Callable[[Callable[[], object]], object] = lambda call: call(),
         on_values: Callable[[Backend, bytes], None] = lambda backend, packet: None,
     ) -> None:
         self.schedule = schedule

@@ -1,0 +1,150 @@
+"""The last few seconds of every runtime and of the machine, for a live view."""
+
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from profiling_daemon.analysis.analyzer import Analyzer, Finding
+from profiling_daemon.analysis.columns import Ints
+from profiling_daemon.analysis.findings import Kind, Loss, Row, Spans
+from profiling_daemon.client.events import Counter, Event, Sample, TimelineData
+from protocol.extension import RuntimeInfo, RuntimeLeft
+
+WINDOW_SECONDS = 5
+_HISTORY = 240  # points of each of the machine's series
+
+
+@dataclass(frozen=True, slots=True)
+class RowFigures:
+    row: Row
+    count: int
+    own_ns: int
+    p50_ns: int
+    p99_ns: int
+
+
+@dataclass(slots=True)
+class RecentRuntime:
+    """A figure is None while it is not known."""
+
+    info: RuntimeInfo
+    cpu: float | None = None  # as a share of one core
+    memory: float | None = None
+    counted_rate: float | None = None  # by Arm NN's own counter
+    gaps: int = 0
+    flowing_since: float | None = None
+    covered_seconds: float = 0
+    batches: deque[tuple[float, Row, Ints, int]] = field(default_factory=deque)  # arrival, row, durations, own time
+
+    @property
+    def rate(self) -> float | None:
+        if not self.info.timeline or not self.covered_seconds:
+            return None if self.info.timeline else self.counted_rate
+        return sum(map(len, self._latencies())) / self.covered_seconds
+
+    @property
+    def latency(self) -> tuple[int, int] | None:
+        """p50 and p99, over all its networks."""
+        return _percentiles(latencies) if (latencies := self._latencies()) else None
+
+    def rows(self) -> list[RowFigures]:
+        """The slowest first, by the time spent in each and in nothing nested in it."""
+        durations: defaultdict[Row, list[Ints]] = defaultdict(list)
+        own: defaultdict[Row, int] = defaultdict(int)
+        for _, row, batch, own_ns in self.batches:
+            durations[row].append(batch)
+            own[row] += own_ns
+        figures = [RowFigures(r, sum(map(len, parts)), own[r], *_percentiles(parts)) for r, parts in durations.items()]
+        return sorted(figures, key=lambda figure: -figure.own_ns)
+
+    def _latencies(self) -> list[Ints]:
+        return [durations for _, row, durations, _ in self.batches if row.kind is Kind.INFERENCE]
+
+
+@dataclass(slots=True)
+class Trend:
+    """One of the machine's counters: the mean over its cores of a level, or of a rate."""
+
+    counter: Counter
+    points: deque[float] = field(default_factory=lambda: deque(maxlen=_HISTORY))
+    cores: dict[Counter, float] = field(default_factory=dict)
+
+
+class Recent:
+    """Times are in seconds, on any steady clock."""
+
+    def __init__(self, now: float) -> None:
+        self.runtimes: dict[int, RecentRuntime] = {}
+        self.trends: dict[tuple[str, str, str | None], Trend] = {}
+        self.gaps = 0
+        self.last_loss: Loss | None = None
+        self._analyzer = Analyzer()
+        self._ticks = deque([now])
+
+    def feed(self, event: Event, now: float) -> None:
+        if isinstance(event, TimelineData) and (runtime := self.runtimes.get(event.source.runtime)):
+            runtime.flowing_since = runtime.flowing_since or now
+        for finding in self._analyzer.feed(event):
+            self._add(finding, now)
+
+    def tick(self, now: float) -> None:
+        """Brings every figure up to date. The window starts at an earlier tick, so that it holds whole batches."""
+        for finding in self._analyzer.catch_up(now):
+            self._add(finding, now)
+        while len(self._ticks) > 1 and now - self._ticks[1] >= WINDOW_SECONDS:
+            self._ticks.popleft()
+        start = self._ticks[0]
+        self._ticks.append(now)
+        for runtime in self.runtimes.values():
+            while runtime.batches and runtime.batches[0][0] <= start:
+                runtime.batches.popleft()
+            runtime.covered_seconds = now - max(start, runtime.flowing_since or now)
+        for trend in self.trends.values():
+            if trend.cores:
+                trend.points.append(math.fsum(trend.cores.values()) / len(trend.cores))
+                trend.cores.clear()
+
+    def _add(self, finding: Finding, now: float) -> None:
+        match finding:
+            case Sample():
+                self._add_sample(finding)
+            case Spans(info) if runtime := self.runtimes.get(info.id):
+                for row, part in finding.groups():
+                    if row.kind is not Kind.INSTANT:
+                        runtime.batches.append((now, row, finding.duration[part], int(finding.own[part].sum())))
+            case RuntimeInfo():
+                runtime = self.runtimes.setdefault(finding.id, RecentRuntime(finding))
+                if finding.timeline != runtime.info.timeline:
+                    runtime.flowing_since = runtime.counted_rate = None
+                    runtime.batches.clear()
+                runtime.info = finding
+            case RuntimeLeft():
+                self.runtimes.pop(finding.id, None)
+            case Loss(_, _, info, times):
+                self.gaps, self.last_loss = self.gaps + len(times), finding
+                if info and info.id in self.runtimes:
+                    self.runtimes[info.id].gaps += len(times)
+
+    def _add_sample(self, sample: Sample) -> None:
+        counter = sample.counter
+        level = sample.value if counter.absolute else sample.rate
+        if counter.runtime_id is None:
+            if level is not None:
+                key = counter.category, counter.name, counter.device
+                self.trends.setdefault(key, Trend(counter)).cores[counter] = level
+        elif runtime := self.runtimes.get(counter.runtime_id):
+            match counter.category.removeprefix(f"{runtime.info.name}_"), counter.name:
+                case "process", "CPU time":
+                    runtime.cpu = level
+                case "process", "Resident memory":
+                    runtime.memory = level
+                case "ArmNN_Runtime", "Inferences run":
+                    runtime.counted_rate = level
+
+
+def _percentiles(parts: list[Ints]) -> tuple[int, int]:
+    """By nearest rank, as in the report."""
+    p50, p99 = np.percentile(np.concatenate(parts), [50, 99], method="inverted_cdf").tolist()
+    return p50, p99

@@ -1,0 +1,72 @@
+"""`demo`: a real daemon, a real program and a real client, on sockets of their own."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from profiling_daemon.address import Address
+from profiling_daemon.analysis.report import document
+from profiling_daemon.cli import export, loop, report
+from profiling_daemon.cli.launch import open_or_start
+from profiling_daemon.cli.watch import Board, line_printer
+from profiling_daemon.client.recorder import Recorder
+from profiling_daemon.errors import ProfilingError
+from protocol.extension import Scope
+
+_COUNTERS = ("Frames", "Brightness", "CPU *", "Resident memory", "Memory used")
+
+
+def demo(duration: float, output: Path | None) -> None:
+    directory = output or Path(tempfile.mkdtemp(prefix="profiling-daemon-demo-"))
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ProfilingError(f"cannot make {directory}: {error.strerror}") from None
+    capture, trace = directory / "demo.capture", directory / "demo.pftrace"
+    print("A Python camera pipeline is running. These are its counters and the machine's, live from the daemon:\n")
+    with tempfile.TemporaryDirectory(prefix="profiling-daemon-") as sockets:
+        clients, runtimes = (Address("unix", f"{sockets}/{name}") for name in ("clients", "runtimes"))
+        loop.run(_film(Recorder(capture, True, clients, None, Scope()), clients, runtimes, duration))
+    print("\nWhere its time went:\n")
+    report.show(document(report.read(capture)), counters=False)
+    sys.stdout.flush()
+    export.export(capture, trace, "perfetto", force=True)
+    print("For your own program: profiling-daemon run -- ./your_program")
+
+
+async def _film(recorder: Recorder, clients: Address, runtimes: Address, duration: float) -> None:
+    link = recorder.link
+    daemon = await open_or_start(link, clients, runtimes)
+    keeper = (await link.status())["keeper_pid"]
+    try:
+        async with recorder:
+            await _watch_pipeline(recorder, runtimes, duration)
+    finally:
+        if daemon:
+            daemon.terminate()
+            await asyncio.to_thread(daemon.wait)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(keeper, signal.SIGTERM)  # it would wait a few seconds for another daemon
+
+
+async def _watch_pipeline(recorder: Recorder, runtimes: Address, duration: float) -> None:
+    board = Board(recorder.link) if sys.stdout.isatty() else None
+    show = board.show if board else line_printer(recorder.link, as_json=False)
+    await recorder.begin(_COUNTERS, 0.25 if board else 1, activate=False)
+    command = [sys.executable, "-P", "-m", "profiling_daemon.cli.pipeline", str(runtimes), str(duration)]
+    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # its idle threads would spin
+    program = await asyncio.create_subprocess_exec(*command, env=environment, start_new_session=True)
+    ended = asyncio.Event()
+    waiting = asyncio.create_task(program.wait())
+    waiting.add_done_callback(lambda _: ended.set())
+    try:
+        await loop.until(asyncio.Event(), lambda: recorder.follow(ended, show), *([board.draw] if board else []))
+    finally:
+        if program.returncode is None:
+            program.kill()
+    if status := await waiting:
+        raise ProfilingError(f"the pipeline failed with status {status}")

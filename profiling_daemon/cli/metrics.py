@@ -1,0 +1,80 @@
+"""`metrics`."""
+
+import asyncio
+import time
+from pathlib import Path
+from typing import Any
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from profiling_daemon.address import Address
+from profiling_daemon.analysis.analyzer import Analyzer
+from profiling_daemon.analysis.metrics import Metrics
+from profiling_daemon.cli import loop
+from profiling_daemon.cli.notices import notice
+from profiling_daemon.cli.text import say
+from profiling_daemon.client.link import Link
+from profiling_daemon.errors import DaemonUnavailableError, ProfilingError
+from protocol.extension import FollowTimelines, Gap
+
+_PERIOD = 1.0
+
+
+class _Exporter(Collector):
+    def __init__(self, link: Link, linger: float) -> None:
+        self._link = link
+        self._analyzer = Analyzer()
+        self._metrics = Metrics(linger)
+        self._status: dict[str, Any] | None = None
+        self._loop = asyncio.get_running_loop()
+
+    def collect(self) -> list[Metric]:
+        """Called on the HTTP server's threads."""
+        return asyncio.run_coroutine_threadsafe(self._families(), self._loop).result()
+
+    async def read(self) -> None:
+        async for event in self._link:
+            for finding in self._analyzer.feed(event):
+                self._metrics.add(finding, time.monotonic())
+            if isinstance(event, Gap) and not event.runtime:
+                self._status = None
+                self._metrics.forget_levels()
+            if (message := notice(self._link, event)) and not (isinstance(event, Gap) and event.runtime):
+                say(message)
+
+    async def refresh(self) -> None:
+        now = time.monotonic()
+        for finding in self._analyzer.catch_up(now):
+            self._metrics.add(finding, now)
+        self._metrics.expire(now)
+        try:
+            self._status = await self._link.status() if self._link.connected else None
+        except DaemonUnavailableError:
+            self._status = None
+
+    async def keep_fresh(self) -> None:
+        while True:
+            await asyncio.sleep(_PERIOD)
+            await self.refresh()
+
+    async def _families(self) -> list[Metric]:
+        return self._metrics.families(self._status)
+
+
+async def serve(listen: Address, linger: float, address: Address | None, tls: Path | None) -> None:
+    async with Link(address, tls) as link:
+        exporter, registry = _Exporter(link, linger), CollectorRegistry()
+        registry.register(exporter)
+        link.subscribe(FollowTimelines())
+        link.watch((), _PERIOD)
+        await exporter.refresh()
+        try:
+            server, _ = start_http_server(listen.port, listen.location, registry)
+        except (OSError, UnicodeError) as error:
+            place = str(listen).removeprefix("tcp:")
+            raise ProfilingError(f"cannot listen on {place}: {error}. Choose another with --listen") from None
+        stop, place = loop.stop_event(), str(Address("tcp", listen.location, server.server_port)).removeprefix("tcp:")
+        say(f"serving http://{place}/metrics")
+        await loop.until(stop, exporter.read, exporter.keep_fresh)

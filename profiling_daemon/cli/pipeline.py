@@ -1,0 +1,47 @@
+"""The program that `demo` profiles: a camera pipeline around a small network in NumPy. Arguments: ADDRESS SECONDS."""
+
+import sys
+import time
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from profiling_daemon import CpuTimer, Runtime
+
+_FRAME_SECONDS = 1 / 30
+
+
+def film(runtime: Runtime, seconds: float) -> None:
+    random = np.random.default_rng(0)
+    filters, weights = random.normal(size=(3, 3, 3, 16)), random.normal(size=(59 * 79 * 16, 10))
+    frames = runtime.counter("camera", "Frames", units="frames")
+    brightness = runtime.gauge("camera", "Brightness", multiplier=0.001)
+
+    def classify(image: NDArray[np.float64]) -> int:
+        with runtime.span("conv"):
+            features = np.tensordot(sliding_window_view(image, (3, 3), axis=(0, 1)), filters, axes=3)
+        with runtime.span("relu"):
+            features = np.maximum(features, 0)
+        with runtime.span("pool"):
+            features = features.reshape(59, 2, 79, 2, 16).max(axis=(1, 3))
+        with runtime.span("dense"):
+            return int((features.ravel() @ weights).argmax())
+
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with runtime.span("detect", [CpuTimer()]):
+            with runtime.span("capture"):
+                frame = random.integers(256, size=(480, 640, 3), dtype=np.uint8)
+            with runtime.span("resize"):
+                image = frame[::4, ::4] / 255
+            with runtime.span("model"):
+                classify(image)
+        frames.add()
+        brightness.set(round(1000 * image.mean()))
+        time.sleep(-time.monotonic() % _FRAME_SECONDS)
+
+
+if __name__ == "__main__":
+    with Runtime(sys.argv[1], name="camera", timeline=True) as connected:
+        film(connected, float(sys.argv[2]))

@@ -1,0 +1,268 @@
+"""`top`: its keys, and its connections to the daemon."""
+
+import asyncio
+import itertools
+import sys
+import time
+from pathlib import Path
+from typing import ClassVar
+
+from rich.text import Text
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.widgets import DataTable, Footer, Input, Static
+from textual.worker import Worker
+
+from profiling_daemon.address import Address
+from profiling_daemon.analysis.recent import WINDOW_SECONDS, Recent, RecentRuntime
+from profiling_daemon.cli import loop
+from profiling_daemon.cli import top_view as view
+from profiling_daemon.cli.record import past
+from profiling_daemon.cli.status import HOW_TO_CONNECT
+from profiling_daemon.cli.tables import cell
+from profiling_daemon.client.events import Reconnected
+from profiling_daemon.client.link import Link
+from profiling_daemon.client.recorder import Recorder
+from profiling_daemon.errors import ProfilingError
+from profiling_daemon.quantities import format_duration, plural
+from protocol.extension import FollowTimelines, Gap, RuntimeLeft, Scope
+from protocol.packets import ActivateTimeline
+
+_PERIODS = (0.1, 0.25, 0.5, 1, 2, 5, 10)
+_SAVED_SECONDS = 600
+_FIRST_TRENDS = ("CPU busy", "Memory used", "Temperature", "CPU pressure")
+_ROWS_FOR_EACH_TREND = 6
+_MOST_RUNTIME_ROWS = 0.25  # of the screen
+_WARNING = "A timeline can crash Arm NN or fail inferences under 1 ms. Turn it on? y/n"
+
+
+class Top(App[None]):
+    ENABLE_COMMAND_PALETTE = False
+    AUTO_FOCUS = "#runtimes"
+    CSS = """
+    #headline { height: 1; background: $panel; }
+    #runtimes { height: auto; overflow-x: hidden; scrollbar-size-vertical: 1; }
+    #layers { height: 1fr; border-top: solid $panel; border-title-color: $text; }
+    #trends { height: auto; border-top: solid $panel; padding: 0 1; }
+    #losses, #message { height: auto; max-height: 3; padding: 0 1; }
+    #filter { display: none; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("q,ctrl+c", "quit", "Quit"),
+        Binding("slash", "filter", "Filter"),
+        Binding("s", "sort", "Sort"),
+        Binding("plus,equals_sign", "period(1)", "Period", key_display="+/-"),
+        Binding("minus", "period(-1)", show=False),
+        Binding("p,space", "pause", "Pause"),
+        Binding("w", "save", "Save"),
+        Binding("t", "timeline", "Timeline"),
+        Binding("y", "confirm", show=False),
+        Binding("n,escape", "cancel", show=False),
+    ]
+
+    def __init__(self, link: Link, tls: Path | None, period: float) -> None:
+        super().__init__()
+        self.period = period
+        self.paused = False
+        self._link, self._tls = link, tls
+        self._recent = Recent(time.monotonic())
+        self._orders = itertools.cycle(view.ORDERS)
+        self._order = next(self._orders)
+        self._filter = Input(placeholder="Part of a runtime's or a layer's name", id="filter", compact=True)
+        self._table: DataTable[Text] = DataTable(id="runtimes", cursor_type="row")
+        self._listed: list[RecentRuntime] = []
+        self._asked_about: int | None = None
+        self._activations: dict[int, Worker[None]] = {}  # by pid
+
+    def compose(self) -> ComposeResult:
+        yield Static(id="headline")
+        yield self._table
+        yield from (Static(id=name) for name in ("layers", "trends", "losses", "message"))
+        yield self._filter
+        yield Footer()
+
+    def on_mount(self) -> None:
+        self._link.subscribe(FollowTimelines())
+        self._link.watch((), self.period)
+        self._ticker = self.set_interval(max(self.period, _PERIODS[0]), self._tick)
+        self._tell("")
+        self.run_worker(self._read())
+        self.call_after_refresh(self._draw)
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self._draw)
+
+    def on_data_table_row_highlighted(self) -> None:
+        self._draw_layers()
+
+    def on_input_changed(self) -> None:
+        self._draw()
+
+    def on_input_submitted(self) -> None:
+        self._filter.display = False
+        self._table.focus()
+
+    def action_filter(self) -> None:
+        self._filter.display = True
+        self._filter.focus()
+
+    def action_sort(self) -> None:
+        self._order = next(self._orders)
+        self._draw()
+
+    def action_period(self, step: int) -> None:
+        beyond = [period for period in _PERIODS[::step] if (period - self.period) * step > 0]
+        self.period = beyond[0] if beyond else self.period
+        self._link.watch((), self.period)
+        self._ticker.stop()
+        self._ticker = self.set_interval(max(self.period, _PERIODS[0]), self._tick)
+        self._draw()
+
+    def action_pause(self) -> None:
+        self.paused = not self.paused
+        self._draw()
+
+    def action_save(self) -> None:
+        self.run_worker(self._save())
+
+    def action_timeline(self) -> None:
+        if (runtime := self._chosen()) is None:
+            return
+        if activation := self._activations.pop(runtime.info.pid, None):
+            activation.cancel()
+            self._tell("Its timeline goes off, unless something else wants it.")
+        elif runtime.info.timeline:
+            self._tell("The program or another client turned its timeline on, so top leaves it alone.")
+        else:
+            self._asked_about = runtime.info.pid
+            self._tell(_WARNING, "bold yellow")
+
+    def action_confirm(self) -> None:
+        if pid := self._asked_about:
+            self._asked_about, self._activations[pid] = None, self.run_worker(self._activate(pid))
+            self._tell("It stays on until you press t again, or quit.")
+
+    def action_cancel(self) -> None:
+        self._asked_about, self._filter.value = None, ""
+        self._tell("")
+        self.on_input_submitted()
+
+    async def _read(self) -> None:
+        async for event in self._link:
+            self._recent.feed(event, time.monotonic())
+            if isinstance(event, Reconnected) or (isinstance(event, Gap) and not event.runtime):
+                self._draw()
+            elif isinstance(event, RuntimeLeft):  # or else the next owner of its pid would get a timeline
+                for pid in self._activations.keys() - {runtime.info.pid for runtime in self._recent.runtimes.values()}:
+                    self._activations.pop(pid).cancel()
+
+    async def _activate(self, pid: int) -> None:
+        """The daemon keeps a timeline on for as long as the client that asked for it stays."""
+        try:
+            async with Link(self._link.address, self._tls, Scope(pid)) as link:
+                link.subscribe(ActivateTimeline())
+                async for _ in link:
+                    pass
+        except ProfilingError as error:
+            del self._activations[pid]
+            self._tell(str(error), "bold red")
+
+    async def _save(self) -> None:
+        path = Path(time.strftime("top-%Y%m%d-%H%M%S.capture"))
+        try:
+            messages = await past(Recorder(path, False, self._link.address, self._tls, Scope()), _SAVED_SECONDS)
+            self._tell("; ".join(messages))
+        except ProfilingError as error:
+            self._tell(str(error), "bold red")
+
+    def _tick(self) -> None:
+        self._recent.tick(time.monotonic())
+        self._draw()
+
+    def _tell(self, message: str, style: str = "", place: str = "#message") -> None:
+        line = self.query_one(place, Static)
+        line.update(cell(message, style))
+        line.display = bool(message)
+
+    def _chosen(self) -> RecentRuntime | None:
+        return self._listed[self._table.cursor_row] if self._table.cursor_row < len(self._listed) else None
+
+    def _matches(self, name: str | None) -> bool:
+        return self._filter.value.casefold() in (name or "").casefold()
+
+    def _draw(self) -> None:
+        self._draw_headline()
+        if not self.paused:
+            self._draw_runtimes()
+            self._draw_layers()
+            self._draw_trends()
+
+    def _draw_headline(self) -> None:
+        parts = [plural(len(self._recent.runtimes), "runtime"), f"every {format_duration(self.period * 1e9)}"]
+        parts += [f"by {self._order}", *([f"/{self._filter.value}"] if self._filter.value else [])]
+        state = " PAUSED " * self.paused + " DAEMON LOST, reconnecting " * (not self._link.connected)
+        line = Text.assemble(
+            (state, "bold white on red"), cell(f" {'  '.join(parts)}  "), cell(self._link.address, "dim")
+        )
+        self.query_one("#headline", Static).update(line)
+        loss = self._recent.last_loss
+        whose = f" in {loss.runtime.name}" if loss and loss.runtime else ""
+        summary = f"{plural(self._recent.gaps, 'gap')} so far. The last{whose}: {loss.cause}" if loss else ""
+        self._tell(summary, "red", "#losses")
+
+    def _draw_runtimes(self) -> None:
+        table, chosen, scroll = self._table, self._chosen(), self._table.scroll_y
+        listed = [
+            runtime
+            for runtime in self._recent.runtimes.values()
+            if self._matches(runtime.info.name) or any(self._matches(row.name) for _, row, _, _ in runtime.batches)
+        ]
+        self._listed = sorted(listed, key=view.ORDERS[self._order])
+        table.styles.max_height = 1 + max(2, int(self.size.height * _MOST_RUNTIME_ROWS))
+        with table.prevent(DataTable.RowHighlighted):
+            table.clear(columns=True)
+            table.add_column(
+                "Runtime", width=max(8, self.size.width - 3 - sum(w + 2 for w in view.RUNTIME_COLUMNS.values()))
+            )
+            for header, width in view.RUNTIME_COLUMNS.items():
+                table.add_column(Text(header, justify="right"), width=width)
+            for runtime in self._listed:
+                table.add_row(*view.runtime_cells(runtime, self._link.connected))
+            table.scroll_y = scroll
+            table.move_cursor(row=next((k for k, runtime in enumerate(self._listed) if runtime is chosen), 0))
+
+    def _draw_layers(self) -> None:
+        panel, runtime = self.query_one("#layers", Static), self._chosen()
+        panel.border_title = runtime and cell(f"{runtime.info.name}, last {max(WINDOW_SECONDS, self.period):g} s")
+        if not self._link.connected:
+            panel.update("")
+        elif runtime is None:
+            empty = "Nothing matches the filter. Esc clears it." if self._recent.runtimes else ""
+            panel.update(cell(empty or f"No program is connected. {HOW_TO_CONNECT}"))
+        elif rows := runtime.rows():
+            shown = [row for row in rows if self._matches(runtime.info.name) or self._matches(row.row.name)]
+            panel.update(view.layer_table(rows, shown[: self.size.height]))
+        elif runtime.info.timeline:
+            panel.update(" Its timeline is on, but nothing has finished lately.")
+        else:
+            panel.update(" Layers and latencies need a timeline. Press t to turn this runtime's on.")
+
+    def _draw_trends(self) -> None:
+        ranks = {name: rank for rank, name in enumerate(_FIRST_TRENDS)}
+        trends = [trend for trend in self._recent.trends.values() if trend.points]
+        trends.sort(key=lambda trend: ranks.get(trend.counter.name, len(ranks)))
+        shown = trends[: self.size.height // _ROWS_FOR_EACH_TREND]
+        lines = [view.sparkline(trend, self.size.width - 2, self._link.connected) for trend in shown]
+        self.query_one("#trends", Static).update(Text("\n").join(lines))
+
+
+async def top(address: Address | None, tls: Path | None, period: float) -> None:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise ProfilingError("top needs a terminal. Over ssh, add -t; for a pipe or a file, use `watch`")
+    async with Link(address, tls) as link:
+        stop, app = loop.stop_event(), Top(link, tls, period)
+        leaving = asyncio.create_task(stop.wait())
+        leaving.add_done_callback(lambda _: app.exit())
+        await app.run_async()
+    if app.return_code:
+        raise SystemExit(app.return_code)

@@ -1,0 +1,180 @@
+"""One conversation with a host, on a socket that never blocks."""
+
+import contextlib
+import logging
+import select
+import socket
+from collections import deque
+from typing import TYPE_CHECKING
+
+from profiling_daemon.runtime.encoder import Encoder
+from profiling_daemon.runtime.spans import Item
+from profiling_daemon.service.session import Session
+from protocol import extension as x
+from protocol import packets as p
+from protocol.codec import encode
+from protocol.connection import Target
+from protocol.timeline import pack_records
+
+if TYPE_CHECKING:
+    from profiling_daemon.runtime.agent import Agent
+
+# Linux takes a write this small on a Unix socket whole or not at all, which a restarted daemon relies on.
+_WRITE_SIZE = 32 << 10
+_BEHIND_BYTES = 2 * _WRITE_SIZE
+_BATCH = 96  # spans: about one write, and a fraction of a millisecond of the interpreter's lock
+_INTRODUCTION_NS = 10**9  # a daemon that died may have taken the last one with it
+
+log = logging.getLogger("profiling_daemon")
+
+
+class Connection:
+    """Implements `Outlet`. Its methods raise `OSError` or `PeerError` once the host is lost."""
+
+    def __init__(self, sock: socket.socket, agent: "Agent") -> None:
+        self.sock = sock
+        self.session: Session | None = None
+        self._agent = agent
+        self._tracer = agent.tracer
+        self._encoder = Encoder(agent.tracer, agent.service.timeline.guids)
+        self._target = Target()
+        self.extended = False  # the host is our daemon
+        self._flowing = False  # the host has been told the timeline's vocabulary
+        self._unsent: deque[bytes] = deque()
+        self._unsent_bytes = 0
+        self._unsent_spans = 0
+        self._reason = ""
+        self._warned = False
+        self._introducing = agent.service.schedule.every(_INTRODUCTION_NS, self._introduce)
+        sock.setblocking(False)
+        self._introduce()
+
+    @property
+    def ready(self) -> bool:
+        return self._unsent_bytes < _BEHIND_BYTES
+
+    @property
+    def interest(self) -> int:
+        """A host that does not read gets no more answers queued for it."""
+        return select.POLLIN * self.ready | select.POLLOUT * (not self.drained)
+
+    @property
+    def drained(self) -> bool:
+        return not self._unsent and not (self._flowing and self._tracer.queue)
+
+    def write(self, data: bytes) -> None:
+        if self.extended or p.HEADER_SIZE + int.from_bytes(data[4:8], "little") <= p.STANDARD_PACKET_SIZE:
+            self._unsent.append(data)
+            self._unsent_bytes += len(data)
+        elif not self._warned:
+            self._warned = True
+            log.warning("this host takes no directory over 4096 bytes, so it does not see every counter")
+
+    def refused(self, backend_id: str, reason: str) -> None:
+        """`send` tells the host, whether or not it has selected that backend."""
+
+    def receive(self) -> None:
+        try:
+            data = self.sock.recv(1 << 16)
+        except BlockingIOError:
+            return
+        if not data:
+            raise ConnectionResetError
+        packets = list(self._target.receive(data))
+        self.extended |= x.Hello() in packets  # it comes right behind the acknowledgement
+        for packet in packets:
+            if isinstance(packet, p.Acknowledgement):
+                self._acknowledged()
+            elif self.session and isinstance(packet, p.ActivateTimeline | p.DeactivateTimeline):
+                self._switch_timeline(self.session, self._agent.always_on or isinstance(packet, p.ActivateTimeline))
+            elif self.session and isinstance(packet, p.Packet):
+                self.session.handle(packet)
+
+    def send(self) -> None:
+        """Writes what waits, and one more batch of spans."""
+        self._explain()
+        if not self._unsent and self._flowing:
+            self._encode_batch()
+        was_behind = not self.ready
+        while self._unsent:
+            parts: list[bytes] = []
+            size = 0
+            while self._unsent and (not parts or size + len(self._unsent[0]) <= _WRITE_SIZE):
+                parts.append(self._unsent.popleft())
+                size += len(parts[-1])
+            data, sent = b"".join(parts), 0
+            with contextlib.suppress(BlockingIOError):
+                sent = self.sock.send(data, socket.MSG_NOSIGNAL)
+            self._unsent_bytes -= sent
+            if sent < size:
+                self._unsent.appendleft(data[sent:])
+                return
+        self._unsent_spans = 0
+        if was_behind and self.session:
+            self.session.flush()
+
+    def give_up(self) -> None:
+        """The host is too slow to wait for. A larger buffer makes room to tell it how much it will not get."""
+        while self._tracer.queue:
+            self._tracer.drop_oldest()
+        self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 24)
+        if self._flowing:
+            self._encode_batch()
+        self.send()
+
+    def close(self) -> None:
+        self.sock.close()
+        self._agent.service.schedule.cancel(self._introducing)
+        if self.session:
+            self.session.close()
+        self._agent.record_timeline(self._agent.always_on)
+        self._tracer.count_drops(self._unsent_spans)
+        while self._tracer.queue and not self._agent.always_on:
+            self._tracer.drop_oldest()
+
+    def _introduce(self) -> None:
+        if not self._unsent:
+            self.write(self._target.send(self._agent.metadata))
+
+    def _acknowledged(self) -> None:
+        """A second acknowledgement comes from a restarted daemon, which may have missed anything."""
+        agent = self._agent
+        agent.service.schedule.cancel(self._introducing)
+        self._reason = ""
+        if agent.always_on and self.extended:
+            self.write(encode(x.OwnTimeline()))
+        if self.session is None:
+            self.session = agent.service.attach(self)
+            self._switch_timeline(self.session, agent.always_on)
+        elif self.session.wants_timeline:
+            self._begin_timeline()
+
+    def _switch_timeline(self, session: Session, on: bool) -> None:
+        if on and not session.wants_timeline:
+            self._begin_timeline()
+            self._agent.record_timeline(True)
+        session.handle(p.ActivateTimeline() if on else p.DeactivateTimeline())
+        self._agent.record_timeline(on)
+
+    def _begin_timeline(self) -> None:
+        self._flowing = True
+        for packet in (encode(p.TimelineDirectory()), *pack_records(self._encoder.introduce())):
+            self.write(packet)
+
+    def _encode_batch(self) -> None:
+        queue = self._tracer.queue
+        items: list[Item] = []
+        with contextlib.suppress(IndexError):
+            for _ in range(_BATCH):
+                items.append(queue.popleft())
+        pieces = self._encoder.encode(items)
+        if dropped := self._agent.take_drops():
+            pieces.insert(0, self._encoder.dropped(dropped))
+        self._unsent_spans += len(items) + dropped
+        for packet in pack_records(pieces):
+            self.write(packet)
+
+    def _explain(self) -> None:
+        if self.extended and self.session and self._reason != (reason := self._agent.refusals()):
+            self._reason = reason
+            self.write(encode(x.Refusal("", reason)))

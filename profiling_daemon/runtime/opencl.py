@@ -1,0 +1,57 @@
+"""Device time of OpenCL kernels, through pyopencl."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from profiling_daemon.runtime.instruments import Instrument, Measurement
+
+_running: dict["OpenClTimer", None] = {}
+
+
+class OpenClTimer(Instrument):
+    """One measurement for each kernel enqueued on `queue` between `start` and `stop`, which waits for them."""
+
+    def __init__(self, queue: Any) -> None:
+        import pyopencl
+
+        if not queue.properties & pyopencl.command_queue_properties.PROFILING_ENABLE:
+            raise ValueError("make the queue with properties=pyopencl.command_queue_properties.PROFILING_ENABLE")
+        self._queue = queue
+        self._enqueued: list[tuple[str, Any]] = []
+        self._measurements: list[Measurement] = []
+        _intercept()
+
+    def start(self) -> None:
+        self._enqueued, self._measurements = [], []
+        _running[self] = None
+
+    def stop(self) -> None:
+        if self not in _running:
+            raise RuntimeError(f"{self.name} was stopped without having been started")
+        del _running[self]
+        enqueued, self._enqueued = self._enqueued, []
+        for name, event in enqueued:
+            event.wait()
+            self._measurements.append(Measurement(name, event.profile.end - event.profile.start))
+
+    def measurements(self) -> list[Measurement]:
+        return list(self._measurements)
+
+
+@functools.cache
+def _intercept() -> None:
+    """Every way of running a kernel in pyopencl ends in this one function, and only its caller gets the event."""
+    import pyopencl
+
+    enqueue: Callable[..., Any] = pyopencl._cl.enqueue_nd_range_kernel
+
+    def enqueue_and_note(queue: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        event = enqueue(queue, kernel, *args, **kwargs)
+        for timer in list(_running):
+            if timer._queue == queue:
+                timer._enqueued.append((kernel.function_name, event))
+        return event
+
+    for module in (pyopencl, pyopencl._cl):
+        vars(module)["enqueue_nd_range_kernel"] = enqueue_and_note
