@@ -1,4 +1,86 @@
+import contextlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
 from hypothesis import settings
+
+from tests.peers import FakeRuntime, RawClient
+from tests.processes import ROOT, Classifier, Daemon, Namespace, Processes, require
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def home(monkeypatch):
+    """A directory short enough for sockets. Every default address leads here, away from the machine's own daemon."""
+    with tempfile.TemporaryDirectory(prefix="pd-") as directory:
+        for name in [name for name in os.environ if name.startswith("PROFILING_DAEMON_")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("XDG_RUNTIME_DIR", directory)
+        monkeypatch.setenv("PROFILING_DAEMON_ADDRESS", f"unix:{directory}/clients")
+        monkeypatch.setenv("PROFILING_DAEMON_RUNTIME_ADDRESS", f"unix:{directory}/runtimes")
+        monkeypatch.chdir(directory)
+        yield Path(directory)
+
+
+@pytest.fixture
+def processes(home):
+    with contextlib.closing(Processes(home)) as started:
+        yield started
+
+
+@pytest.fixture
+def serve(processes):
+    """Starts a daemon, and returns once it listens."""
+    return lambda *args, **options: Daemon(processes, *args, **options).start()
+
+
+@pytest.fixture
+def daemon(serve):
+    return serve()
+
+
+@pytest.fixture
+def fake(home):
+    """Connects a runtime that the test speaks for."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(FakeRuntime(home / "runtimes", *args, **options))
+
+
+@pytest.fixture
+def raw(home):
+    """Connects a host that reads only when the test tells it to."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *commands: stack.enter_context(RawClient(home / "clients", *commands))
+
+
+@pytest.fixture(scope="session")
+def classifier_path(tmp_path_factory):
+    require(Path("/usr/include/armnn/ArmNN.hpp").exists(), "Arm NN is not installed (libarmnn-dev)")
+    path = tmp_path_factory.mktemp("armnn") / "classifier"
+    source = ROOT / "examples/armnn/classifier.cpp"
+    subprocess.run(["g++", "-std=c++17", source, "-o", path, "-larmnn", "-lpthread"], check=True)
+    return path
+
+
+@pytest.fixture
+def namespace(processes):
+    """Arm NN's socket has a fixed name, so each test gets a network namespace in which to use it."""
+    return Namespace(processes)
+
+
+@pytest.fixture
+def armnn(serve, namespace, classifier_path):
+    """A daemon on Arm NN's socket."""
+    return serve(namespace=namespace)
+
+
+@pytest.fixture
+def classifier(processes, namespace, classifier_path):
+    """Starts real Arm NN, and returns once its network has loaded."""
+    return lambda **options: Classifier(processes, namespace.command(classifier_path), **options)

@@ -233,7 +233,8 @@ class Top(App[None]):
 
     def _draw_layers(self) -> None:
         panel, runtime = self.query_one("#layers", Static), self._chosen()
-        panel.border_title = runtime and cell(f"{runtime.info.name}, last {max(WINDOW_SECONDS, self.period):g} s")
+        window = f"last {max(WINDOW_SECONDS, self.period):g} s"
+        panel.border_title = cell(f"{runtime.info.name}, {window}") if runtime else None
         if not self._link.connected:
             panel.update("")
         elif runtime is None:

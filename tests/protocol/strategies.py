@@ -54,7 +54,7 @@ standard_packets = st.one_of(
 )
 flag = st.booleans()
 extension_packets = st.one_of(
-    st.sampled_from([x.Hello(), x.FollowTimelines(), x.StatusRequest(), x.SyncRequest()]),
+    st.sampled_from([x.Hello(), x.FollowTimelines(), x.StatusRequest(), x.SyncRequest(), x.OwnTimeline()]),
     st.builds(x.Scope, u32, flag),
     st.builds(x.FollowCounters, u32, tuples(text)),
     st.builds(x.ReplayRequest, u64),
