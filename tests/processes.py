@@ -1,0 +1,188 @@
+"""The real programs that tests start. None outlives its test."""
+
+import contextlib
+import itertools
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from protocol import extension as x
+from tests.peers import RawClient
+from tests.waiting import TIMEOUT, wait_until
+
+ROOT = Path(__file__).parent.parent
+CLI = [sys.executable, "-m", "profiling_daemon"]
+FAULTS = ("a fault in the daemon", "holding a runtime after a fault in the daemon")
+
+
+def require(condition, reason):
+    """CI installs everything, so there a missing part is a failure."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def cli(*args, status=0, prefix=(), **options):
+    command = [*prefix, *CLI, *map(str, args)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=4 * TIMEOUT, **options)
+    assert "Traceback" not in result.stderr
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def cli_json(*args, **options):
+    return json.loads(cli(*args, "--json", **options).stdout)
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def limit(kind, amount):
+    """For `preexec_fn`."""
+    return lambda: resource.setrlimit(kind, (amount, amount))
+
+
+class Processes:
+    """Keepers and the daemons of `run` detach, so what a test started is found by a mark in its environment."""
+
+    def __init__(self, home):
+        self.home = home
+        self.daemons = []
+        self._started = []
+        self._numbers = itertools.count()
+
+    def start(self, command, **options):
+        """Its `out` and `err` return what it has printed so far."""
+        out, err = (self.home / f"output-{next(self._numbers)}" for _ in range(2))
+        with out.open("w") as stdout, err.open("w") as stderr:
+            process = subprocess.Popen(
+                list(map(str, command)), **{"stdout": stdout, "stderr": stderr, "text": True, **options}
+            )
+        process.out, process.err = out.read_text, err.read_text
+        self._started.append(process)
+        return process
+
+    def cli(self, *args, **options):
+        return self.start([*CLI, *args], **options)
+
+    def python(self, source, **options):
+        return self.start([sys.executable, "-c", source], **options)
+
+    def descendants(self):
+        found = psutil.process_iter(["environ"])
+        ours = [p for p in found if (p.info["environ"] or {}).get("XDG_RUNTIME_DIR") == str(self.home)]
+        return [process for process in ours if process.pid != os.getpid() and alive(process.pid)]
+
+    def close(self):
+        for process in self._started:
+            process.kill()
+            process.communicate() if process.stdin and not process.stdin.closed else process.wait()
+        while left := self.descendants():
+            for process in left:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        assert not [line for daemon in self.daemons for line in daemon.log() if line["event"] in FAULTS]
+
+
+class Namespace:
+    def __init__(self, processes, inside=None):
+        """Namespaces that are to be linked must share a user namespace, so one is made `inside` the other."""
+        mapped = os.geteuid() != 0
+        unshare = ["unshare", "-rn" if mapped and not inside else "-n"]
+        script = "ip link set lo up; echo made; exec sleep infinity"
+        holder = processes.start([*(inside.command() if inside else ()), *unshare, "sh", "-c", script])
+        wait_until(lambda: holder.out() or holder.poll() is not None)
+        require(holder.out(), f"cannot make a network namespace: {holder.err()}")
+        self.pid = holder.pid
+        self._enter = ["nsenter", "-t", str(holder.pid), "-n", *(["-U", "--preserve-credentials"] if mapped else [])]
+
+    def command(self, *words):
+        return [*self._enter, *map(str, words)]
+
+
+class Daemon:
+    """In a namespace it serves Arm NN's socket, and otherwise one in the test's directory."""
+
+    def __init__(self, processes, *args, namespace=None, config=None, **options):
+        self.address = f"unix:{processes.home}/clients"
+        self._processes, self._options, self._runs = processes, options, []
+        self._command = [*CLI, "serve", "--listen", self.address, *args]
+        if namespace:
+            self._command = namespace.command(*self._command, "--runtime-socket", "unix:@gatord_namespace")
+        self._command += ["--runtime-socket", f"unix:{processes.home}/runtimes"]
+        if config:
+            (path := processes.home / "config.toml").write_text(config)
+            self._command += ["--config", path]
+        processes.daemons.append(self)
+
+    def start(self):
+        self.process = process = self._processes.start(self._command, start_new_session=True, **self._options)
+        self._runs.append(process)
+        wait_until(lambda: '"listening"' in process.err() or process.poll() is not None)
+        assert process.poll() is None, process.err()
+        return self
+
+    def stop(self, number=signal.SIGTERM):
+        """Signals the whole process group, as a terminal does."""
+        os.killpg(self.process.pid, number)
+        return self.process.wait(TIMEOUT)
+
+    def restart(self, number=signal.SIGTERM):
+        self.stop(number)
+        return self.start()
+
+    def log(self, event=None):
+        lines = [line for run in self._runs for line in run.err().splitlines(keepends=True)]
+        entries = [json.loads(line) for line in lines if line.startswith("{") and line.endswith("\n")]
+        return [entry for entry in entries if event in (None, entry["event"])]
+
+    def status(self):
+        with RawClient(self._processes.home / "clients", x.StatusRequest()) as client:
+            return client.expect(x.Status).document
+
+    def runtimes(self, count, **having):
+        """Waits until that many runtimes match, and returns their status."""
+
+        def matching():
+            found = [r for r in self.status()["runtimes"] if having.items() <= r.items()]
+            return len(found) == count and [found]
+
+        return wait_until(matching)[0]
+
+
+class Classifier:
+    """The example program, which runs inferences when told to."""
+
+    def __init__(self, processes, command, **options):
+        options = {"interactive": 1, "size": 8, "pause_us": 2000, **options}
+        words = [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", value)]
+        self.process = processes.start([*command, *words], stdin=subprocess.PIPE)
+        self.pid = self.process.pid
+        self._lines = 0
+        self.wait()
+
+    def begin(self, count):
+        print(count, file=self.process.stdin, flush=True)
+
+    def wait(self):
+        self._lines += 1
+        wait_until(lambda: self.process.out().count("\n") >= self._lines or self.process.poll() is not None)
+        assert self.process.poll() is None, self.process.err()
+
+    def run(self, count):
+        self.begin(count)
+        self.wait()
+
+    def finish(self):
+        self.process.stdin.close()
+        assert self.process.wait(TIMEOUT) == 0, self.process.err()
