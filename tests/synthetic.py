@@ -1,0 +1,25 @@
+"""Captures whose every duration the test chose."""
+
+import protocol as p
+from profiling_daemon.runtime.encoder import Encoder
+from profiling_daemon.runtime.instruments import Execution
+from profiling_daemon.runtime.spans import Tracer
+from profiling_daemon.service.guids import GuidGenerator
+from protocol.timeline import pack_records
+
+BETWEEN_NS = 100
+
+
+def write_inferences(path, inferences, network="net", process="app"):
+    """Each inference is a list of (layer, nanoseconds). It has `BETWEEN_NS` before each layer."""
+    now, executions = 10**9, []
+    for durations in inferences:
+        start, layers = now, []
+        for name, duration in durations:
+            layers.append(Execution(name, now + BETWEEN_NS, now := now + BETWEEN_NS + duration, 7, "CPU"))
+        executions.append(Execution(network, start, now, 7, layers=layers))
+        now += 1000
+    encoder = Encoder(Tracer(1), GuidGenerator())
+    packets = pack_records([*encoder.introduce(), *encoder.encode(executions)])
+    path.write_bytes(p.encode(p.Metadata(42, process)) + p.encode(p.TimelineDirectory()) + b"".join(packets))
+    return path
