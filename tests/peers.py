@@ -122,6 +122,6 @@ class RawClient(_Peer):
         for packet in self.received:
             if isinstance(packet, x.Source):
                 remembered = packet.remembered
-            elif isinstance(packet, p.TimelineRun) and not remembered:
-                total += len(packet.data)
+            elif isinstance(packet, p.TimelineRun | p.TimelineDirectory) and not remembered:
+                total += len(packet.data if isinstance(packet, p.TimelineRun) else p.encode(packet))
         return total

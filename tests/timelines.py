@@ -62,13 +62,13 @@ class Loop:
 
 
 class Player:
-    """Sends a loop through a fake runtime. `sent` counts the bytes of its timeline messages."""
+    """Sends a loop through a fake runtime. `sent` counts the bytes of its timeline."""
 
     def __init__(self, runtime):
         self.loop = Loop(time.monotonic_ns() - 5 * 10**9)
         self._runtime = runtime
         runtime.send(self.loop.directory, self.loop.structure)
-        self.sent = len(self.loop.structure)
+        self.sent = len(p.encode(p.TimelineDirectory(4)) + self.loop.structure)
 
     def infer(self, count):
         self._runtime.send(data := self.loop.inferences(count))

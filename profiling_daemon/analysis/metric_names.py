@@ -19,6 +19,12 @@ _BASE_UNITS: dict[str, tuple[str, float]] = {
 }
 _RESERVED_FIRST_WORDS = ("daemon", "timeline")  # the exporter's own metrics start so
 _RESERVED_LAST_WORDS = ("total", "count", "sum", "bucket", "created", "info")
+# Prometheus's checker takes such a word for a type, or for a unit that is no base unit. It is joined to the one before.
+_MISLEADING_WORD = re.compile(
+    r"_(counter|gauge|histogram|summary|untyped|[mun]?s|sec|[kmgtp]?b|[mhd]"
+    r"|(pico|nano|micro|milli|centi|deci|deca|hecto|kilo|kibi|mega|mibi|giga|gibi|tera|tebi|peta|pebi)[a-z]+s"
+    r"|minutes|hours|days|weeks|kelvins?|fahrenheit|rankine|inches|yards|miles|bits|calories|pounds|ounces)(?=_|$)"
+)
 _MAX_WORDS_SIZE = 80
 _MAX_LABEL = 200
 
@@ -31,11 +37,11 @@ def metric_name(counter: Counter) -> tuple[str, float]:
     words = [word for word in re.findall("[a-z0-9]+", spaced.lower()) if not unit or word not in (unit, units.lower())]
     if not counter.absolute and words[-1:] == ["total"]:
         words.pop()
-    if not words or words[0] in _RESERVED_FIRST_WORDS:
+    if not words or words[0] in _RESERVED_FIRST_WORDS or _MISLEADING_WORD.fullmatch(f"_{words[0]}"):
         words.insert(0, "custom")
     if unit or words[-1] in _RESERVED_LAST_WORDS:
         words.append(unit or "value")
-    return "_".join(["profiling", *words]), factor
+    return _MISLEADING_WORD.sub(r"\1", "_".join(["profiling", *words])), factor
 
 
 def label_value(text: object) -> str:

@@ -164,6 +164,7 @@ class Profile:
 
     def _relay(self, data: bytes, packets: int) -> None:
         if not self._resuming:
+            self._runtime.tally["timeline_bytes"] += len(data)
             self._hub.relay(self.feed, data, packets)
 
     def _note(self, entries: bytes) -> None:

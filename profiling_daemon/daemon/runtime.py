@@ -155,7 +155,6 @@ class Runtime:
                     self._handle(frame)
                 elif self.profile:
                     self.profile.take_timeline(frame)
-                    self.tally["timeline_bytes"] += len(frame.data)
                     packets += len(frame.ends)
                 unread -= len(frame.data)
         except Exception as error:  # whatever went wrong, the socket must stay open

@@ -47,7 +47,7 @@ def test_a_timeline_activated_after_the_load_names_every_layer(armnn, classifier
     program, runtimes = classifier(**options), options.get("runtimes", 1)
     program.run(3)
     recorder = record(processes, "--timeline")
-    wait_until(lambda: all(runtime["timeline_bytes"] > 2500 for runtime in armnn.status()["runtimes"]))
+    wait_until(lambda: all(runtime["timeline_bytes"] > 3000 for runtime in armnn.status()["runtimes"]))
     program.run(30)
     program.finish()
     report = stop(recorder)

@@ -1,0 +1,192 @@
+"""The library is at its host's service, and never at its mercy."""
+
+import signal
+import socket
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import protocol as p
+from profiling_daemon import BackendContext, CounterValues, Runtime
+from protocol import extension as x
+from tests.processes import cli
+from tests.reports import inference_count, layer_counts, networks, record, report_of, stop
+from tests.waiting import TIMEOUT, wait_until
+
+
+def detect(runtime, count):
+    for _ in range(count):
+        with runtime.span("detect"), runtime.span("resize"):
+            pass
+
+
+def figures(report, name, key="total"):
+    return [counter[key] for counter in report["counters"] if counter["name"] == name]
+
+
+def test_counters_and_gauges_may_be_declared_at_any_time_and_from_any_thread(recorded):
+    def program(runtime):
+        def count():
+            for _ in range(20_000):
+                runtime.counter("camera", "Energy", units="joules", multiplier=0.001).add(2)
+
+        threads = [threading.Thread(target=count) for _ in range(4)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        runtime.gauge("camera", "Queue depth").set(3)
+        runtime.counter("camera", "Cycles").add(2**40)
+
+    report = recorded(program)
+    assert figures(report, "Energy") == [pytest.approx(160)]
+    assert (figures(report, "Queue depth", "last"), figures(report, "Cycles")) == ([3], [2**40])
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error"),
+    [
+        (lambda r: r.counter("a", "b").add(-1), ValueError),
+        (lambda r: r.counter("a", "b").add(0.5), ValueError),
+        (lambda r: r.counter("a", "b").add("1"), TypeError),
+        (lambda r: r.gauge("a", "b").set(2**32), ValueError),
+        (lambda r: (r.gauge("a", "b"), r.counter("a", "b")), ValueError),
+        (lambda r: r.counter("a", "b", multiplier=float("nan")), ValueError),
+        (lambda r: r.span(3), TypeError),
+        (lambda r: r.span("a", [object()]), TypeError),
+        (lambda r: r.span("a")(lambda: (yield)), TypeError),
+        (lambda r: r.add_backend(BackendContext), TypeError),
+        (lambda r: r.timeline.event(1, "start_of_life", -1), ValueError),
+        (lambda r: r.timeline.mark("one", "name", "a"), TypeError),
+        (lambda r: Runtime("somewhere"), ValueError),
+    ],
+)
+def test_a_bad_argument_raises_at_the_call_even_with_nobody_listening(mistake, error):
+    with Runtime() as runtime, pytest.raises(error):
+        mistake(runtime)
+
+
+def test_the_applications_own_backends_are_sampled_and_their_faults_reported(daemon, raw):
+    class Npu(BackendContext):
+        def register_counters(self, registry):
+            self.jobs = registry.counter("npu", "Jobs")
+
+        def report_counter_values(self):
+            return [CounterValues({self.jobs: 2})]
+
+    class Broken(Npu):
+        def report_counter_values(self):
+            raise OSError("no such device")
+
+    with Runtime() as runtime:
+        runtime.add_backend(Npu())
+        runtime.add_backend(Broken())
+        client = raw(x.FollowCounters(10_000, ("jobs",)))
+        assert client.expect(x.Refusal).reason == "Broken: OSError: no such device"
+        assert client.read_until("Jobs", client.sums()["Jobs"] + 6) % 2 == 0
+
+
+def test_it_works_with_no_daemon_and_delivers_when_one_appears(serve, home):
+    with Runtime(timeline=True) as runtime:
+        detect(runtime, 10)
+        assert not runtime.connected
+        daemon = serve()
+        wait_until(lambda: runtime.connected)
+    daemon.runtimes(0)
+    cli("record", "--last", "1m", "-o", "past")
+    assert layer_counts(report_of(home / "past")) == {"resize": 10}
+
+
+@pytest.mark.parametrize("keeper_too", [False, True])
+def test_it_declares_its_structure_again_after_a_loss(daemon, processes, keeper_too):
+    with Runtime(timeline=True) as runtime:
+        detect(runtime, 3)
+        wait_until(lambda: any(status["timeline"] for status in daemon.status()["runtimes"]))
+        daemon.stop(signal.SIGKILL)
+        for process in processes.descendants() if keeper_too else ():
+            process.kill()
+            wait_until(lambda: not runtime.connected)
+        daemon.start().runtimes(1, timeline="application")
+        recorder = record(processes)
+        detect(runtime, 5)
+    report = stop(recorder)
+    assert (networks(report)[0]["name"], layer_counts(report)) == ("detect", {"resize": 5})
+
+
+def test_a_stalled_daemon_blocks_nothing_and_every_span_is_delivered_or_counted(daemon, processes):
+    recorder = record(processes)
+    with Runtime(timeline=True, buffer=100) as runtime:
+        wait_until(lambda: runtime.connected)
+        daemon.process.send_signal(signal.SIGSTOP)
+        detect(runtime, 20_000)
+        daemon.process.send_signal(signal.SIGCONT)
+    report = stop(recorder)
+    [loss] = report["losses"]
+    assert inference_count(report) + layer_counts(report)["resize"] + loss["spans"] == 40_000
+    assert figures(report, "Dropped spans") == [loss["spans"]]
+
+
+def test_a_program_exits_though_the_daemon_is_stalled_and_says_what_it_left(daemon, processes):
+    source = """
+import profiling_daemon
+runtime = profiling_daemon.Runtime(timeline=True)
+input()
+for _ in range(30_000):
+    with runtime.span("detect"):
+        pass
+"""
+    recorder, program = record(processes), processes.python(source, stdin=subprocess.PIPE)
+    wait_until(lambda: any(status["timeline_bytes"] for status in daemon.status()["runtimes"]))
+    daemon.process.send_signal(signal.SIGSTOP)
+    program.communicate("\n", TIMEOUT)
+    daemon.process.send_signal(signal.SIGCONT)
+    daemon.runtimes(0)
+    report = stop(recorder)
+    assert (program.returncode, program.err()) == (0, "")
+    assert inference_count(report) + report["losses"][0]["spans"] == 30_000
+
+
+@pytest.mark.parametrize(
+    "forking",
+    [
+        "if pid := os.fork(): os.waitpid(pid, 0)\n    else: work(); sys.exit()",
+        "child = multiprocessing.get_context('fork').Process(target=work); child.start(); child.join()",
+    ],
+    ids=["fork", "multiprocessing"],
+)
+def test_a_forked_child_is_a_runtime_of_its_own(daemon, home, forking):
+    source = f"""
+import multiprocessing, os, sys, profiling_daemon
+runtime = profiling_daemon.Runtime()
+frames = runtime.counter("camera", "Frames")
+def work():
+    with runtime.span("child"):
+        frames.add(2)
+with runtime.span("parent"):
+    frames.add(5)
+    {forking}
+"""
+    cli("run", "-o", "both", sys.executable, "-c", source)
+    report = report_of(home / "both")
+    names = sorted([(n["name"], n["inferences"]["count"]) for n in r["networks"]] for r in report["runtimes"])
+    assert (report["complete"], names) == (True, [[("child", 1)], [("parent", 1)]])
+    assert sorted(figures(report, "Frames")) == [2, 5]
+
+
+def test_a_host_that_it_does_not_know_gets_only_small_standard_packets():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(TIMEOUT)
+        with Runtime(f"tcp:127.0.0.1:{server.getsockname()[1]}") as runtime:
+            sock, _ = server.accept()
+            sock.sendall(p.encode(p.Acknowledgement()) + p.encode(p.ActivateTimeline()))
+            wait_until(lambda: runtime.timeline.enabled)
+            detect(runtime, 100)
+        with sock, sock.makefile("rb") as stream:
+            frames = list(p.Host(limit=4096 - 8).receive(stream.read()))
+    assert {type(frame) for frame in frames} == {p.Metadata, p.CounterDirectory, p.TimelineDirectory, p.TimelineRun}
+
+
+def test_importing_it_loads_neither_numpy_nor_the_command_line():
+    source = "import sys; from profiling_daemon import *; Runtime().close(); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", source], text=True).split())
+    assert "profiling_daemon.runtime.runtime" in loaded
+    assert not loaded & {"numpy", "typer", "rich", "profiling_daemon.cli", "pyopencl", "onnxruntime"}

@@ -1,0 +1,93 @@
+"""The examples in the fleet page, in a real Prometheus and a real DuckDB."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import urllib.parse
+from pathlib import Path
+
+import duckdb
+import pytest
+
+from tests.docs import example
+from tests.processes import Classifier, Daemon, Namespace, Processes, require
+from tests.recorded import EXPECTED, RECORDINGS
+from tests.scraping import Exporter, fetch, promtool
+from tests.waiting import wait_until
+
+PAGE = "docs/fleet.md"
+ALERT_TEST = """
+rule_files: [alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'NAME{instance="slow", process="camera", le="0.05"}', values: 0+90x20}
+      - {series: 'NAME{instance="slow", process="camera", le="0.1"}', values: 0+100x20}
+      - {series: 'NAME{instance="slow", process="camera", le="+Inf"}', values: 0+100x20}
+      - {series: 'NAME{instance="fast", process="camera", le="0.05"}', values: 0+100x20}
+      - {series: 'NAME{instance="fast", process="camera", le="+Inf"}', values: 0+100x20}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: SlowInference
+        exp_alerts:
+          - exp_labels: {instance: slow, process: camera}
+            exp_annotations: {summary: p99 latency of camera on slow is above 50 ms}
+""".replace("NAME", "profiling_timeline_inference_duration_seconds_bucket")
+
+
+def test_prometheus_counts_every_inference_on_two_boards(processes, classifier_path, home):
+    require(shutil.which("prometheus"), "Prometheus is not installed")
+    configuration, programs = example(PAGE, "yaml", "scrape_configs").replace("15s", "500ms"), []
+    for number in (1, 2):
+        (home / f"{number}").mkdir()
+        board = Processes(home / f"{number}")  # ended with the rest, since they bear the test's mark
+        namespace = Namespace(board)
+        exporter = Exporter(board, "--connect", Daemon(board, namespace=namespace).start().address)
+        configuration = configuration.replace(f"board-{number}:9464", exporter.place)
+        programs.append(Classifier(board, namespace.command(classifier_path), timeline=number - 1))
+    (home / "prometheus.yml").write_text(configuration)
+    (home / "alerts.yml").write_text(example(PAGE, "yaml", "SlowInference"))
+    server = processes.start(
+        ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0"]
+    )
+    wait_until(lambda: "ready to receive web requests" in server.err())
+    [place] = re.findall(r'"Listening on" address=(\S+)', server.err())
+
+    def query(expression):
+        answer = json.loads(fetch(f"http://{place}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"))
+        return [float(series["value"][1]) for series in answer["data"]["result"]]
+
+    programs[0].run(130)
+    programs[1].run(70)
+    wait_until(lambda: query(example(PAGE, "promql")) == [200])
+    assert query('profiling_timeline_layer_executions_total{layer="conv1", process="classifier"}') == [70]
+    promtool("check", "metrics", input=exporter.text())
+
+    programs[1].run(70)
+    p99 = re.search(r"expr: \|(.*)> 0.05", (home / "alerts.yml").read_text(), re.DOTALL)[1]
+    assert wait_until(lambda: [seconds for seconds in query(p99) if 0 < seconds < 10])
+    for program in programs:
+        program.finish()
+
+
+def test_the_alert_fires_for_a_slow_board_only(home):
+    (home / "alerts.yml").write_text(example(PAGE, "yaml", "SlowInference"))
+    (home / "test.yml").write_text(ALERT_TEST)
+    assert "SUCCESS" in promtool("test", "rules", "test.yml")
+
+
+def test_the_query_ranks_layers_across_captures(home):
+    boards = ("conv", "conv-late", "tflite")
+    for board in boards:
+        shutil.copy(RECORDINGS / f"{board}.pipe", home / f"{board}.capture")
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    subprocess.run(["sh", "-ec", example(PAGE, "sh")], check=True, env={**os.environ, "PATH": path})
+    rows = [
+        (board, layer, count, total) for board, _, layer, count, total, _ in duckdb.sql(example(PAGE, "sql")).fetchall()
+    ]
+    layers = [(board, layer) for board in boards for layer in EXPECTED[f"{board}.pipe"]["layers"]]
+    layers.sort(key=lambda item: -item[1]["total_ns"])
+    assert rows == [(board, x["name"], x["count"], pytest.approx(x["total_ns"] / 1e6)) for board, x in layers]
