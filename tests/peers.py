@@ -41,12 +41,15 @@ class _Peer:
         order = self._connection.order
         self.sock.sendall(b"".join(each if isinstance(each, bytes) else p.encode(each, order) for each in packets))
 
+    def take(self, data):
+        self._unread += self._connection.receive(data)
+
     def next(self):
         """None once the other end has closed."""
         while not self._unread:
             if not (data := self.sock.recv(1 << 20)):
                 return None
-            self._unread += self._connection.receive(data)
+            self.take(data)
         self.received.append(self._unread.popleft())
         return self.received[-1]
 

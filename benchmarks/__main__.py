@@ -1,0 +1,34 @@
+"""`python -m benchmarks [GROUP]...` prints a table, and exits 1 if a target is missed."""
+
+import sys
+
+from benchmarks import reading, relay, sampling, spans
+from benchmarks.harness import Bench
+
+GROUPS = {
+    "steady": relay.steady,
+    "tight": relay.tight,
+    "replay": relay.replay,
+    "report": reading.report,
+    "spans": spans.spans,
+    "crowd": sampling.crowd,
+    "period": sampling.period,
+    "idle": sampling.idle,
+    "slowdown": relay.slowdown,
+}
+
+
+def main(names):
+    if not GROUPS.keys() >= set(names):
+        sys.exit(f"the groups are: {' '.join(GROUPS)}")
+    print("| Work | Ours | Baseline | Ratio | Target |\n| --- | --- | --- | --- | --- |")
+    missed = False
+    with Bench() as bench:
+        for name in names or GROUPS:
+            for row in GROUPS[name](bench):
+                print(row, flush=True)
+                missed |= not row.met
+    return missed
+
+
+sys.exit(main(sys.argv[1:]))
