@@ -55,7 +55,10 @@ def message_bytes(path):
 def steady(bench):
     def ours(**options):
         with bench.scene() as (processes, namespace):
-            daemon, recorder = Daemon(processes, namespace=namespace).start(), record(processes)
+            daemon = Daemon(processes, namespace=namespace).start()
+            while daemon.status()["flight_recorder_bytes"] < 30 << 20:  # as in a daemon that has run for a while
+                infer(bench, namespace, timeline=1, chain=20, pause_us=0, inferences=8000)
+            recorder = record(processes)
             before = cpu_seconds(daemon.process.pid)
             rate = infer(bench, namespace, **options)
             return (
@@ -69,7 +72,7 @@ def steady(bench):
             infer(bench, namespace, **options)
             return (result()[2],)
 
-    for layers, pause, count, most, least in ((1, 130, 50_000, 1, 0.999), (20, 1000, 9000, 2, 1)):
+    for layers, pause, count, most, least in ((1, 100, 50_000, 1, 0.999), (20, 1000, 9000, 2, 1)):
         options = {"timeline": 1, "chain": layers, "pause_us": pause, "inferences": count}
         (cpu, rates, kept), (baseline,) = alternate(*(functools.partial(side, **options) for side in (ours, theirs)))
         ratio = median(cpu) / median(baseline)

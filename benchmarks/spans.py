@@ -44,10 +44,10 @@ def cost(span, flush=lambda: None):
 
 
 def viztracer():
-    with VizTracer(verbose=0, output_file="/dev/null") as tracer:
-        result = cost(tracer.log_event)
-        tracer.stop()
-        tracer.clear()
+    tracer = VizTracer(verbose=0)
+    tracer.start()
+    result = cost(tracer.log_event)
+    tracer.stop()
     return result
 
 

@@ -2,13 +2,21 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import psutil
 
 from profiling_daemon.service.context import BackendContext, CounterRegistry, CounterValues
 
 _PRESSURE = {"cpu": "CPU", "memory": "Memory", "io": "I/O"}
+
+
+def read_proc(path: str) -> bytes:
+    """Without Python's file objects, which cost more than the kernel's work does."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(fd, 1 << 16), b""))
+    finally:
+        os.close(fd)
 
 
 class Odometer:
@@ -82,7 +90,7 @@ class HostContext(BackendContext):
 
 def _cpu_busy(first: int) -> dict[int, int]:
     """psutil lists only the cores that are online and drops their numbers, which boards that park cores need."""
-    rows = (line.split() for line in Path("/proc/stat").read_bytes().splitlines()[1:] if line.startswith(b"cpu"))
+    rows = (line.split() for line in read_proc("/proc/stat").splitlines()[1:] if line.startswith(b"cpu"))
     tick = os.sysconf("SC_CLK_TCK")
     user, nice, system, irq, softirq = 1, 2, 3, 6, 7
     return {
@@ -97,5 +105,5 @@ def _memory(first: int) -> dict[int, int]:
 
 
 def _pressure_reader(resource: str) -> Callable[[int], dict[int, int]]:
-    path = Path("/proc/pressure", resource)
-    return lambda uid: {uid: int(path.read_bytes().splitlines()[0].rpartition(b"=")[2])}
+    path = f"/proc/pressure/{resource}"
+    return lambda uid: {uid: int(read_proc(path).splitlines()[0].rpartition(b"=")[2])}

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from profiling_daemon.backends.host import Odometer
+from profiling_daemon.backends.host import Odometer, read_proc
 from profiling_daemon.service.context import BackendContext, CounterRegistry, CounterValues
 
 _CPU, _MINOR, _MAJOR, _VOLUNTARY, _INVOLUNTARY, _RESIDENT = range(6)
@@ -21,13 +21,8 @@ _PARENT, _MINFLT, _MAJFLT, _UTIME, _STIME, _STARTED, _RSS = 1, 7, 9, 11, 12, 19,
 _SWITCHES = re.compile(rb"ctxt_switches:\s+(\d+)")
 
 
-def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read()
-
-
 def _stat(pid: int) -> list[bytes]:
-    return _read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
+    return read_proc(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
 
 
 def ancestors(pid: int) -> list[int]:
@@ -84,7 +79,9 @@ class ProcessContext(BackendContext):
         threads = {}
         for thread in os.listdir(f"/proc/{self._pid}/task"):
             try:
-                threads[thread] = [int(n) for n in _SWITCHES.findall(_read(f"/proc/{self._pid}/task/{thread}/status"))]
+                threads[thread] = [
+                    int(n) for n in _SWITCHES.findall(read_proc(f"/proc/{self._pid}/task/{thread}/status"))
+                ]
             except (FileNotFoundError, ProcessLookupError):
                 continue
         before, self._threads = self._threads, threads

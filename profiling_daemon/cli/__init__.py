@@ -2,11 +2,18 @@
 
 import signal
 import sys
+from collections.abc import Callable
 from types import FrameType
 
 
 def main() -> None:
     from profiling_daemon.cli.app import app
+
+    guarded(lambda: app(prog_name="profiling-daemon"))
+
+
+def guarded(command: Callable[[], object]) -> None:
+    """A signal unwinds the command, and an expected error ends it with one line."""
     from profiling_daemon.cli.text import say
     from profiling_daemon.errors import ProfilingError
 
@@ -15,7 +22,7 @@ def main() -> None:
             signal.signal(number, _unwind)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(prog_name="profiling-daemon")
+        command()
     except ProfilingError as error:
         say(f"error: {error}")
         sys.exit(1)

@@ -1,6 +1,5 @@
 """Every command's arguments and help. The work is done elsewhere."""
 
-import dataclasses
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -62,28 +61,18 @@ def serve(
     until_idle: Annotated[bool, typer.Option("--until-idle", hidden=True)] = False,
 ) -> None:
     """Run the daemon."""
-    from profiling_daemon.cli import loop
-    from profiling_daemon.daemon import serve as daemon
-    from profiling_daemon.daemon.config import Config, load
+    from profiling_daemon.cli.serve import become_daemon
 
-    settings = load(config) if config else Config()
-    settings = dataclasses.replace(
-        settings,
-        listen=tuple(listen or settings.listen),
-        runtime_sockets=tuple(runtime_socket or settings.runtime_sockets),
-        tls=tls or settings.tls,
-        counters_with_timeline=(
-            settings.counters_with_timeline if counters_with_timeline is None else counters_with_timeline
-        ),
-    )
-
-    async def main() -> None:
-        await daemon.serve(settings, loop.stop_event(), until_idle)
-
-    if check:
-        print(daemon.check(settings))
-    else:
-        loop.run(main())
+    flags = {
+        "listen": [str(address) for address in listen or ()] or None,
+        "runtime_socket": [str(address) for address in runtime_socket or ()] or None,
+        "config": config and str(config),
+        "tls": tls and str(tls),
+        "counters_with_timeline": counters_with_timeline,
+        "check": check or None,
+        "until_idle": until_idle or None,
+    }
+    become_daemon({name: value for name, value in flags.items() if value is not None})
 
 
 @app.command()

@@ -129,6 +129,7 @@ async def _welcome(hub: Hub, listener: Listener, sock: socket.socket, peer: tupl
     if sock.family == socket.AF_UNIX:
         pid, uid = keeper.credentials(sock)
         name = f"pid {pid}, uid {uid}"
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)  # so that a batch of timeline fits one write
     else:
         name = str(Address(listener.address.scheme, *peer[:2]))
         keep_alive(sock)

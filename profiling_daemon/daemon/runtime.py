@@ -193,6 +193,7 @@ class Runtime:
                 self.hub.admit(self)
                 self.profile = Profile(self, packet, frame.data, saved.note if saved else {})
                 self.profile.open()
+                self.socket.is_urgent = self.profile.feed.declares_layer  # a kill must not take names with it
                 log.info("runtime taken back" if saved else "runtime connected", runtime=self.name, uid=self.uid)
             case _ if self.profile and not isinstance(packet, TimelineRun):
                 self.profile.take(packet, frame.data)
