@@ -85,7 +85,8 @@ class Client(asyncio.Protocol):
 
     def write(self, data: bytes) -> None:
         self.outbox.put(data)
-        self._hub.flush_soon(self)
+        if self not in self._hub.unflushed:
+            self._hub.flush_soon(self)
 
     def refused(self, backend_id: str, reason: str) -> None:
         self.tell(x.Refusal(backend_id, reason))

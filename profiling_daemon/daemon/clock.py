@@ -3,6 +3,7 @@
 import time
 
 _OLDEST_NS = 10 * 10**9  # a timestamp older than this on arrival is on no clock of ours
+_TRUSTED_NS = 10**8  # for this long after the clocks were compared, a timestamp this fresh is taken as it is
 _TOLERANCE_NS = 1_000_000  # the two clocks drift apart; each change of the offset costs clients a packet
 
 
@@ -18,6 +19,7 @@ class RuntimeClock:
         self.expects_backlog = False  # timestamps may be of any age
         self._clocks = [time.CLOCK_MONOTONIC, time.CLOCK_MONOTONIC_RAW]
         self._known = False
+        self._compared = 0
 
     def assume_ours(self) -> None:
         """For the Python library, whose spans may have waited any time for a daemon."""
@@ -25,6 +27,10 @@ class RuntimeClock:
 
     def convert(self, timestamp: int) -> int:
         """A counter's timestamp. One that fits no clock is replaced by the time of arrival."""
+        now, ours = time.monotonic_ns(), timestamp + self.offset_ns
+        if self._known and 0 <= now - ours <= _TRUSTED_NS and now - self._compared <= _TRUSTED_NS:
+            return ours
+        self._compared = now
         return timestamp + self.offset_ns if self._compare(timestamp) else time.monotonic_ns()
 
     def observe(self, timestamp: int) -> None:

@@ -54,7 +54,7 @@ class Hub:
         self._started = time.monotonic()
         self._instance = self._last_id = time.time_ns() // 1000
         self._alarm: asyncio.Handle | None = None
-        self._unflushed: dict[Client, None] = {}
+        self.unflushed: dict[Client, None] = {}
 
     def clock(self) -> x.Clock:
         return x.Clock(time.monotonic_ns(), time.time_ns(), self._instance)
@@ -112,10 +112,10 @@ class Hub:
     def flush_soon(self, client: "Client", at_once: bool = False) -> None:
         if at_once:
             self.loop.call_soon(client.flush)
-        elif client not in self._unflushed:
-            if not self._unflushed:
+        elif client not in self.unflushed:
+            if not self.unflushed:
                 self.loop.call_later(_BATCH_SECONDS, self._flush)
-            self._unflushed[client] = None
+            self.unflushed[client] = None
 
     def catch_up(self) -> None:
         """Reads what runtimes have sent so far, and notices those that have left."""
@@ -155,7 +155,7 @@ class Hub:
         self.ring.add_values(backend.owner if isinstance(backend.owner, Feed) else None, backend.entry.section, packet)
 
     def _flush(self) -> None:
-        clients, self._unflushed = self._unflushed, {}
+        clients, self.unflushed = self.unflushed, {}
         for client in clients:
             client.flush()
 

@@ -9,6 +9,7 @@ from protocol.codec import encode
 from protocol.extension import Gap, Source
 
 TOO_SLOW = "the client was too slow, so the daemon dropped its oldest timeline data"
+_JOINED_SIZE = 64 << 10  # small packets share an item, up to this size
 _ITEM_SIZE = 128  # what an item costs in memory beside its bytes
 
 
@@ -29,6 +30,9 @@ class _Loss:
     packets: int = 0
 
 
+_Item = bytearray | _Timeline | _Loss
+
+
 class Outbox:
     def __init__(self, timeline_limit: int) -> None:
         self.timeline_bytes = 0
@@ -36,15 +40,19 @@ class Outbox:
         self.dropped_bytes = 0
         self.dropped_packets = 0
         self._limit = timeline_limit
-        self._older: deque[bytes | _Timeline | _Loss] = deque()  # nothing here may be dropped
-        self._newer: deque[bytes | _Timeline | _Loss] = deque()
+        self._older: deque[_Item] = deque()  # nothing here may be dropped
+        self._newer: deque[_Item] = deque()
         self._losses: dict[tuple[Feed, str], _Loss] = {}
         self._source: tuple[int, int, bool] | None = None
         self._restated: WeakKeyDictionary[Feed, int] = WeakKeyDictionary()
 
     def put(self, data: bytes) -> None:
-        self._newer.append(data)
-        self.lasting_bytes += len(data) + _ITEM_SIZE
+        self.lasting_bytes += len(data)
+        if self._newer and type(last := self._newer[-1]) is bytearray and len(last) < _JOINED_SIZE:
+            last += data
+        else:
+            self._newer.append(bytearray(data))
+            self.lasting_bytes += _ITEM_SIZE
 
     def put_lasting(self, feed: Feed, data: bytes, remembered: bool) -> None:
         self._newer.append(_Timeline(feed, data, 0, remembered))
@@ -71,9 +79,9 @@ class Outbox:
         parts: list[bytes] = []
         while size > 0 and (queue := self._older or self._newer):
             item = queue.popleft()
-            if isinstance(item, bytes):
+            if isinstance(item, bytearray):
                 self.lasting_bytes -= len(item) + _ITEM_SIZE
-                parts.append(item)
+                parts.append(bytes(item))
             elif isinstance(item, _Timeline):
                 if item.packets:
                     self.timeline_bytes -= len(item.data) + _ITEM_SIZE
@@ -86,7 +94,7 @@ class Outbox:
             size -= len(parts[-1])
         return b"".join(parts)
 
-    def _tally(self, queue: deque[bytes | _Timeline | _Loss], feed: Feed, cause: str, size: int, packets: int) -> None:
+    def _tally(self, queue: deque[_Item], feed: Feed, cause: str, size: int, packets: int) -> None:
         if (loss := self._losses.get((feed, cause))) is None:
             loss = self._losses[feed, cause] = _Loss(feed, cause, _ITEM_SIZE + feed.structure.size)
             self.lasting_bytes += loss.weight

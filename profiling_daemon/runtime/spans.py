@@ -58,7 +58,11 @@ class Span:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._start:
             self._end = monotonic_ns()
-            self._tracer.put(self)
+            tracer = self._tracer
+            if tracer.enabled and len(tracer.queue) < tracer.capacity:  # what `put` would do, without the call
+                tracer.queue.append(self)
+            else:
+                tracer.put(self)
         else:
             self._end = _UNTIMED
 
@@ -133,7 +137,7 @@ class Tracer:
 
     def __init__(self, capacity: int) -> None:
         self.enabled = False
-        self._capacity = capacity
+        self.capacity = capacity
         self.reset()
 
     def reset(self) -> None:
@@ -148,7 +152,7 @@ class Tracer:
     def put(self, item: Item) -> None:
         if self.enabled:
             self.queue.append(item)
-            if len(self.queue) > self._capacity:
+            if len(self.queue) > self.capacity:
                 self.drop_oldest()
 
     def drop_oldest(self) -> None:

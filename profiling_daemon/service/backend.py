@@ -24,6 +24,8 @@ Sums = dict[int, tuple[int, int]]  # global id -> (timestamp of the last value, 
 
 def encode_values(timestamp: int, values: Mapping[int, int]) -> bytes:
     """A sum that a u32 cannot hold goes out as several captures with one timestamp."""
+    if values and max(values.values()) <= MAX_VALUE:
+        return encode_capture(timestamp, values.items())
     data = b""
     while values:
         data += encode_capture(timestamp, [(uid, min(value, MAX_VALUE)) for uid, value in values.items()])
@@ -34,8 +36,9 @@ def encode_values(timestamp: int, values: Mapping[int, int]) -> bytes:
 class Watch:
     """One session's interest in one backend."""
 
-    def __init__(self, session: "Session") -> None:
-        self.session = session
+    __slots__ = ("known", "pending", "selected", "served")
+
+    def __init__(self) -> None:
         self.selected: set[int] = set()
         self.known: set[int] = set()  # ever selected: deltas build up for these, as they do in a runtime
         self.pending: Sums = {}
@@ -109,9 +112,9 @@ class Backend:
 
     def route(self) -> None:
         """Asks the context for the union of all selections at the shortest period, unless it was asked already."""
-        watches = [watch for watch in self.watches.values() if watch.selected]
-        wanted = frozenset(uid for watch in watches for uid in watch.selected)
-        period = min((watch.session.period_us for watch in watches), default=0)
+        watches = {session: watch for session, watch in self.watches.items() if watch.selected}
+        wanted = frozenset(uid for watch in watches.values() for uid in watch.selected)
+        period = min((session.period_us for session in watches), default=0)
         period = min(period, self.context.longest_period_us or period)
         if (period, wanted) == self._requested:
             return
@@ -143,10 +146,13 @@ class Backend:
         self._add(self.totals, timestamp, values)
         packet = encode_values(timestamp, values)
         self._service.on_values(self, packet)
+        # Comparing each session's set would be most of the cost of a crowd. Each is part of the active ones.
         uids = values.keys()
+        whole = len(self.active) if uids <= self.active else -1
         for session, watch in self.watches.items():
             prompt = session.period_us <= self.period_us or not watch.served
-            if prompt and watch.served and not watch.pending and uids <= watch.selected and session.outlet.ready:
+            wants_all = len(watch.selected) == whole or uids <= watch.selected
+            if prompt and wants_all and watch.served and not watch.pending and session.outlet.ready:
                 session.outlet.write(packet)
             elif wanted := {uid: value for uid, value in values.items() if uid in watch.known}:
                 self._add(watch.pending, timestamp, wanted)

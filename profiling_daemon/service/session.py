@@ -149,7 +149,7 @@ class Session:
     def _watch(self, backend: Backend, uids: set[int]) -> None:
         if not uids and self not in backend.watches:
             return
-        watch = backend.watches.get(self) or backend.watches.setdefault(self, Watch(self))
+        watch = backend.watches.get(self) or backend.watches.setdefault(self, Watch())
         if uids and not watch.selected and backend.refusal:
             self.outlet.refused(backend.id, backend.refusal)
         # A first delta holds everything so far, whoever was watching when it was sampled.
