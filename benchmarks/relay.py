@@ -72,12 +72,12 @@ def steady(bench):
             infer(bench, namespace, **options)
             return (result()[2],)
 
-    for layers, pause, count, most, least in ((1, 100, 50_000, 1, 0.999), (20, 1000, 9000, 2, 1)):
+    for layers, pause, count, most, least in ((1, 80, 50_000, 1, 0.999), (20, 1000, 9000, 2, 1)):
         options = {"timeline": 1, "chain": layers, "pause_us": pause, "inferences": count}
         (cpu, rates, kept), (baseline,) = alternate(*(functools.partial(side, **options) for side in (ours, theirs)))
         ratio = median(cpu) / median(baseline)
         yield Row(
-            f"Arm NN, {layers} layers, {count:,} inferences at {median(rates):,.0f}/s: the daemon's CPU",
+            f"Arm NN, a chain of {layers}, {count:,} inferences at {median(rates):,.0f}/s: the daemon's CPU",
             f"{median(cpu):.3f} s, keeping {median(kept):.2%} (worst run {min(kept):.2%})",
             f"C host, {median(baseline):.3f} s",
             ratio,

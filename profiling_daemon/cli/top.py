@@ -70,16 +70,14 @@ class Top(App[None]):
         self._order = next(self._orders)
         self._filter = Input(placeholder="Part of a runtime's or a layer's name", id="filter", compact=True)
         self._table: DataTable[Text] = DataTable(id="runtimes", cursor_type="row")
+        self._panels = {name: Static(id=name) for name in ("headline", "layers", "trends", "losses", "message")}
         self._listed: list[RecentRuntime] = []
         self._asked_about: int | None = None
         self._activations: dict[int, Worker[None]] = {}  # by pid
 
     def compose(self) -> ComposeResult:
-        yield Static(id="headline")
-        yield self._table
-        yield from (Static(id=name) for name in ("layers", "trends", "losses", "message"))
-        yield self._filter
-        yield Footer()
+        headline, *others = self._panels.values()
+        yield from (headline, self._table, *others, self._filter, Footer())
 
     def on_mount(self) -> None:
         self._link.subscribe(FollowTimelines())
@@ -179,8 +177,8 @@ class Top(App[None]):
         self._recent.tick(time.monotonic())
         self._draw()
 
-    def _tell(self, message: str, style: str = "", place: str = "#message") -> None:
-        line = self.query_one(place, Static)
+    def _tell(self, message: str, style: str = "", place: str = "message") -> None:
+        line = self._panels[place]
         line.update(cell(message, style))
         line.display = bool(message)
 
@@ -191,6 +189,8 @@ class Top(App[None]):
         return self._filter.value.casefold() in (name or "").casefold()
 
     def _draw(self) -> None:
+        if not self._table.is_running:  # a timer can still fire while the app closes
+            return
         self._draw_headline()
         if not self.paused:
             self._draw_runtimes()
@@ -204,11 +204,11 @@ class Top(App[None]):
         line = Text.assemble(
             (state, "bold white on red"), cell(f" {'  '.join(parts)}  "), cell(self._link.address, "dim")
         )
-        self.query_one("#headline", Static).update(line)
+        self._panels["headline"].update(line)
         loss = self._recent.last_loss
         whose = f" in {loss.runtime.name}" if loss and loss.runtime else ""
         summary = f"{plural(self._recent.gaps, 'gap')} so far. The last{whose}: {loss.cause}" if loss else ""
-        self._tell(summary, "red", "#losses")
+        self._tell(summary, "red", "losses")
 
     def _draw_runtimes(self) -> None:
         table, chosen, scroll = self._table, self._chosen(), self._table.scroll_y
@@ -232,7 +232,7 @@ class Top(App[None]):
             table.move_cursor(row=next((k for k, runtime in enumerate(self._listed) if runtime is chosen), 0))
 
     def _draw_layers(self) -> None:
-        panel, runtime = self.query_one("#layers", Static), self._chosen()
+        panel, runtime = self._panels["layers"], self._chosen()
         window = f"last {max(WINDOW_SECONDS, self.period):g} s"
         panel.border_title = cell(f"{runtime.info.name}, {window}") if runtime else None
         if not self._link.connected:
@@ -254,7 +254,7 @@ class Top(App[None]):
         trends.sort(key=lambda trend: ranks.get(trend.counter.name, len(ranks)))
         shown = trends[: self.size.height // _ROWS_FOR_EACH_TREND]
         lines = [view.sparkline(trend, self.size.width - 2, self._link.connected) for trend in shown]
-        self.query_one("#trends", Static).update(Text("\n").join(lines))
+        self._panels["trends"].update(Text("\n").join(lines))
 
 
 async def top(address: Address | None, tls: Path | None, period: float) -> None:

@@ -45,7 +45,6 @@ class Feed:
         self._on_malformed = on_malformed
         self._undigested: deque[bytes] = deque()
         self._needles = [_DECLARATION_OF_LAYER]
-        self._layer_link = _DECLARATION_OF_LAYER
         self._inference: bytes | None = None
         self._restated = (0, b"")
 
@@ -53,20 +52,20 @@ class Feed:
         self.directory = directory
         self.expected = _PACKETS_BEFORE_INFERENCE
 
-    def declares_layer(self, data: bytes) -> bool:
-        """For short needles, `rfind` is thrice as fast as `in`."""
-        return data.rfind(self._layer_link) >= 0
-
-    def _may_declare(self, data: bytes) -> bool:
+    def declares(self, data: bytes) -> bool:
+        """Whether it declares a layer or a network. For short needles, `rfind` is thrice as fast as `in`."""
         return max(map(data.rfind, self._needles)) >= 0
+
+    def declares_layer(self, data: bytes) -> bool:
+        return data.rfind(self._needles[0]) >= 0
 
     def sift(self, run: TimelineRun) -> bytes:
         """The packets that may declare structure."""
-        if not self.expected and not self._may_declare(run.data):
+        if not self.expected and not self.declares(run.data):
             return b""
         kept = []
         for packet in run.packets():
-            if self._may_declare(packet):
+            if self.declares(packet):
                 self.expected = _PACKETS_BEFORE_INFERENCE
             elif not self.expected:
                 continue
@@ -93,9 +92,8 @@ class Feed:
         except PeerError as error:
             self._on_malformed(f"malformed TimelineMessages: {error}")
         guids = {word: struct.pack(self._order + "Q", guid) for word, guid in self.structure.words.items()}
-        if "layer" in guids:
-            self._needles = [guids[word] for word in ("layer", "network") if word in guids]
-            self._layer_link = guids["layer"] + guids.get("type", b"")
+        if "layer" in guids and "type" in guids:  # a label link ends with its tail and its attribute
+            self._needles = [guids[word] + guids["type"] for word in ("layer", "network") if word in guids]
         self._inference = guids.get("inference")
 
     def restated(self) -> bytes:

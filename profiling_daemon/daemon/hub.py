@@ -54,6 +54,7 @@ class Hub:
         self._started = time.monotonic()
         self._instance = self._last_id = time.time_ns() // 1000
         self._alarm: asyncio.Handle | None = None
+        self._flusher: asyncio.Handle | None = None
         self.unflushed: dict[Client, None] = {}
 
     def clock(self) -> x.Clock:
@@ -114,7 +115,7 @@ class Hub:
             self.loop.call_soon(client.flush)
         elif client not in self.unflushed:
             if not self.unflushed:
-                self.loop.call_later(_BATCH_SECONDS, self._flush)
+                self._flusher = self.loop.call_later(_BATCH_SECONDS, self._flush)
             self.unflushed[client] = None
 
     def catch_up(self) -> None:
@@ -155,6 +156,8 @@ class Hub:
         self.ring.add_values(backend.owner if isinstance(backend.owner, Feed) else None, backend.entry.section, packet)
 
     def _flush(self) -> None:
+        if self._flusher:
+            self._flusher.cancel()
         clients, self.unflushed = self.unflushed, {}
         for client in clients:
             client.flush()
@@ -171,5 +174,7 @@ class Hub:
         try:
             while self.service.schedule.run_one() and time.monotonic() < deadline:
                 pass
+            if (self.service.schedule.next_due or 0) > time.monotonic_ns() + _BATCH_SECONDS * 1e9:
+                self._flush()  # no other sample would join the batch, so it need not cost a wake-up
         finally:
             self._arm()

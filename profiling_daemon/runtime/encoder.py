@@ -52,9 +52,9 @@ class Encoder:
         for item in items:
             if isinstance(item, Span):
                 if item._start >= since:
-                    guid = (item._sent or self._open(item))[0]
+                    guid, _, network = item._sent or self._open(item)
                     if isinstance(item, MeasuredSpan):
-                        self._measure(guid, item)
+                        self._measure(guid, network, item)
                     pieces.append(self._event(guid, _ENDS, item._end or 0, item._thread))
             elif isinstance(item, Execution):
                 self._replay(item)
@@ -116,13 +116,14 @@ class Encoder:
         guid = self._take(2)
         return _EVENT.pack(4, time, thread, guid, 3, 1, guid + 1, entity, guid, event_class)
 
-    def _measure(self, guid: int, span: MeasuredSpan) -> None:
+    def _measure(self, guid: int, network: str, span: MeasuredSpan) -> None:
         for name, nanoseconds in span._measurements:
             if (name := name if self._admits(name) else OTHER) not in self._declared:
                 label = label_record(MEASUREMENT_PREFIX + name)
                 self._declared[name] = label.guid
-                # A host keeps the packets that name the word `layer`, for clients that join late.
-                self._pieces.append(encode_record(label_record("layer")) + encode_record(label))
+                # A host keeps only the packets that declare a network or a layer, for clients that join late.
+                again = _link(Link.LABEL, self._declare(network, None, BACKEND), _static("network"), _TYPE)
+                self._pieces.append(encode_record(again) + encode_record(label))
             self._pieces.append(_LINK.pack(3, Link.DATA, self._take(1), guid, nanoseconds, self._declared[name]))
 
     def _admits(self, key: object) -> bool:

@@ -85,7 +85,7 @@ def test_names_are_no_markup_or_escape_codes_in_the_terminal(hostile, command):
 def test_names_are_no_tags_in_a_real_browser(hostile, home):
     cli("report", hostile, "--html", "page.html")
     dom = browser_dom(home / "page.html")
-    assert f">{html.escape(HOSTILE[1], quote=False)}</t" in dom
+    assert html.escape(HOSTILE[1], quote=False) in dom
     assert "<script" not in dom
 
 

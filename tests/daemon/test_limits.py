@@ -69,7 +69,7 @@ def test_a_period_is_raised_to_the_shortest(serve, raw):
 
 def test_a_client_that_asks_and_never_reads_is_dismissed(serve, raw):
     daemon = serve(config="[limits]\nclient_backlog = '64KiB'\nflight_recorder = 0")
-    raw(*[x.StatusRequest()] * 2000)
+    raw(*[x.StatusRequest()] * 8000)
     [line] = wait_until(lambda: daemon.log("closed a client's connection"))
     assert "limits.client_backlog" in line["cause"]
 

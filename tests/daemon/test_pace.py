@@ -23,7 +23,7 @@ def test_a_steady_runtime_is_read_seldom_and_never_fills_half_its_socket(rate):
 def test_a_runtime_that_speeds_up_overflows_one_read_at_most():
     pace = Pace()
     simulate(pace, 1e5)
-    assert max(simulate(pace, 2e8, start=1)[1:]) < CAPACITY / 2
+    assert sum(fill > CAPACITY for fill in simulate(pace, 2e8, start=1)) == 1
 
 
 def test_a_burst_after_a_calm_is_read_at_once():

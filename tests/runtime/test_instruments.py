@@ -7,10 +7,11 @@ import onnxruntime
 import pyopencl as cl
 import pytest
 
-from profiling_daemon import CpuTimer, Measurement, OnnxKernelTimer, OpenClTimer, Unit, WallClockTimer
-from tests.processes import require
-from tests.reports import networks
+from profiling_daemon import CpuTimer, Measurement, OnnxKernelTimer, OpenClTimer, Runtime, Unit, WallClockTimer
+from tests.processes import cli, cli_json, require
+from tests.reports import networks, record, stop
 from tests.viewers import perfetto
+from tests.waiting import wait_until
 
 KERNELS = """
 kernel void square(global float *x) { x[get_global_id(0)] *= x[get_global_id(0)]; }
@@ -82,6 +83,24 @@ def test_measurements_reach_the_report_and_the_trace(recorded):
         assert query("select sum(int_value) v from slice join args using (arg_set_id) where key like '%CPU time%'") == [
             (total,)
         ]
+
+
+def test_a_client_that_joins_late_knows_the_names_of_measurements(daemon, processes):
+    with Runtime(timeline=True) as runtime:
+        for instruments in [()] * 5000 + [[CpuTimer()]]:
+            with runtime.span("detect", instruments):
+                pass
+        wait_until(
+            lambda: (
+                cli("record", "--last", "1m", "-o", "past", "--force")
+                and "CPU time" in str(networks(cli_json("report", "past")))
+            )
+        )
+        recorder = record(processes)
+        with runtime.span("detect", [CpuTimer()]):
+            pass
+    [measurement] = networks(stop(recorder))[0]["inferences"]["measurements"]
+    assert (measurement["name"], measurement["count"]) == ("CpuTimer/CPU time", 1)
 
 
 def test_opencl_kernels_are_timed_by_their_own_events():
