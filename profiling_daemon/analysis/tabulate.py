@@ -33,7 +33,7 @@ def runtime_line(runtime: Document) -> str:
     if any(runtime["unfinished"].values()):
         inferences, layers = runtime["unfinished"].values()
         parts.append(f"Not counted, as unfinished: {plural(inferences, 'inference')} and {plural(layers, 'layer')}.")
-    return " ".join(parts)
+    return " ".join(parts) or ("" if runtime["networks"] or runtime["entities"] else "No timeline of it was recorded.")
 
 
 def network_lines(network: Document) -> list[str]:

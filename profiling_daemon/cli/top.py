@@ -30,7 +30,7 @@ from protocol.packets import ActivateTimeline
 
 _PERIODS = (0.1, 0.25, 0.5, 1, 2, 5, 10)
 _SAVED_SECONDS = 600
-_FIRST_TRENDS = ("CPU busy", "Memory used", "Temperature", "CPU pressure")
+_FIRST_TRENDS = ("CPU busy", "Memory used", "Temperature", "CPU pressure", "I/O pressure")
 _ROWS_FOR_EACH_TREND = 6
 _MOST_RUNTIME_ROWS = 0.25  # of the screen
 _WARNING = "A timeline can crash Arm NN or fail inferences under 1 ms. Turn it on? y/n"
@@ -253,7 +253,7 @@ class Top(App[None]):
         trends = [trend for trend in self._recent.trends.values() if trend.points]
         trends.sort(key=lambda trend: ranks.get(trend.counter.name, len(ranks)))
         shown = trends[: self.size.height // _ROWS_FOR_EACH_TREND]
-        lines = [view.sparkline(trend, self.size.width - 2, self._link.connected) for trend in shown]
+        lines = [view.sparkline(t, view.ceiling(t, trends), self.size.width - 2, self._link.connected) for t in shown]
         self._panels["trends"].update(Text("\n").join(lines))
 
 

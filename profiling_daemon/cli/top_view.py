@@ -22,6 +22,7 @@ ORDERS: dict[str, Callable[[RecentRuntime], float | str]] = {
     "memory": lambda runtime: -(runtime.memory or 0),
 }
 _BARS = "▁▂▃▄▅▆▇█"
+_MEMORY = ("Memory used", "Memory available")
 _TREND_NAME, _TREND_VALUE = 18, 10
 
 
@@ -58,10 +59,18 @@ def layer_table(rows: Sequence[RowFigures], shown: Sequence[RowFigures]) -> Tabl
     return table
 
 
-def sparkline(trend: Trend, width: int, live: bool) -> Text:
-    """Bars start from zero. A share of the time is drawn against all of it, and anything else against its peak."""
+def ceiling(trend: Trend, trends: Sequence[Trend]) -> float | None:
+    """The most that it could be, where that is known."""
+    counter = trend.counter
+    if counter.category == "host" and counter.name in _MEMORY:
+        return sum(t.points[-1] for t in trends if t.counter.category == "host" and t.counter.name in _MEMORY)
+    return 1 if counter.units == "seconds" and not counter.absolute else None
+
+
+def sparkline(trend: Trend, top: float | None, width: int, live: bool) -> Text:
+    """Bars go from zero to `top`, or else to the peak."""
     counter, points = trend.counter, list(trend.points)[-max(1, width - _TREND_NAME - _TREND_VALUE - 2) :]
-    top = 1 if counter.units == "seconds" and not counter.absolute else max(points) or 1
+    top = top or max(points) or 1
     bars = "".join(_BARS[max(0, min(len(_BARS) - 1, int(point / top * len(_BARS))))] for point in points)
     value = (format_value if counter.absolute else format_rate)(points[-1], counter.units) if live else "?"
     name = cell(counter.name if counter.core is not None else counter.title)
