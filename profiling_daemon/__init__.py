@@ -13,10 +13,12 @@ if TYPE_CHECKING:
         RefusalError,
         UnknownCounterError,
     )
+    from profiling_daemon.runtime.counters import Delta, Gauge
     from profiling_daemon.runtime.instruments import CpuTimer, Instrument, Measurement, Unit, WallClockTimer
     from profiling_daemon.runtime.onnx import OnnxKernelTimer
     from profiling_daemon.runtime.opencl import OpenClTimer
     from profiling_daemon.runtime.runtime import Runtime
+    from profiling_daemon.runtime.spans import Span
     from profiling_daemon.service.context import (
         BackendContext,
         BackendService,
@@ -40,7 +42,9 @@ __all__ = [
     "CounterValues",
     "CpuTimer",
     "DaemonUnavailableError",
+    "Delta",
     "Gap",
+    "Gauge",
     "Instrument",
     "Measurement",
     "OnnxKernelTimer",
@@ -53,6 +57,7 @@ __all__ = [
     "RuntimeInfo",
     "RuntimeLeft",
     "Sample",
+    "Span",
     "TimelineWriter",
     "Unit",
     "UnknownCounterError",
@@ -65,10 +70,12 @@ _MODULES = {
     ".client.client": ("Client", "connect"),
     ".client.events": ("Counter", "Reconnected", "Sample"),
     ".errors": ("CaptureError", "DaemonUnavailableError", "ProfilingError", "RefusalError", "UnknownCounterError"),
+    ".runtime.counters": ("Delta", "Gauge"),
     ".runtime.instruments": ("CpuTimer", "Instrument", "Measurement", "Unit", "WallClockTimer"),
     ".runtime.onnx": ("OnnxKernelTimer",),
     ".runtime.opencl": ("OpenClTimer",),
     ".runtime.runtime": ("Runtime",),
+    ".runtime.spans": ("Span",),
     ".service.context": ("BackendContext", "BackendService", "CounterRegistry", "CounterStatus", "CounterValues"),
     ".service.timeline": ("TimelineWriter",),
     "protocol.extension": ("Gap", "Refusal", "RuntimeInfo", "RuntimeLeft"),
