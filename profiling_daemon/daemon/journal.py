@@ -3,6 +3,7 @@
 It is only ever appended to, so a daemon killed in mid-write spoils no more than the last entry.
 """
 
+import ctypes
 import json
 import os
 import sys
@@ -15,6 +16,7 @@ from protocol.codec import with_header
 from protocol.framing import Frame, Framer
 
 SLACK = 1 << 20
+_CLOSE_ON_EXEC = 1
 # Entries are framed as packets. Timeline messages stand for themselves, and readers skip kinds that they do not know.
 _NOTE = 0xFC00_0000  # JSON: who the runtime is, and who turned its timeline on
 _PACKET = 0xFC01_0000  # one of its other packets, in its own byte order
@@ -33,6 +35,14 @@ def note_entry(note: dict[str, Any]) -> bytes:
 
 def packet_entry(packet: bytes) -> bytes:
     return with_header(_PACKET, packet)
+
+
+def _file_in_memory() -> int:
+    """Pythons that are built for old systems, such as conda's, lack `os.memfd_create`."""
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"profiling-daemon-journal", _CLOSE_ON_EXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 class Journal:
@@ -66,7 +76,7 @@ class Journal:
             if self.fd is not None and self._size <= 2 * self._compact_size + slack:
                 self._size += os.pwrite(self.fd, entries, self._size)
                 return
-            data, fd = self._snapshot(), os.memfd_create("profiling-daemon-journal")
+            data, fd = self._snapshot(), _file_in_memory()
             self.close()
             self.fd = fd
             self._size = self._compact_size = os.pwrite(fd, data, 0)

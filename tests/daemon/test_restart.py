@@ -39,6 +39,15 @@ def test_a_runtime_comes_back_with_its_metadata_counters_and_layer_names(daemon,
     assert layer_counts(stop(recorder)) == dict.fromkeys(LAYERS, 10)
 
 
+def test_a_python_built_without_memfd_create_keeps_a_journal_too(serve, fake, home, monkeypatch):
+    (home / "sitecustomize.py").write_text("import os; vars(os).pop('memfd_create', None)")
+    monkeypatch.setenv("PYTHONPATH", str(home))
+    daemon = serve()
+    fake("Frames")
+    daemon.runtimes(1, counters=1)
+    daemon.restart().runtimes(1, state="profiled", counters=1)
+
+
 def test_a_daemon_killed_inside_a_packet_loses_that_packet_and_says_so(daemon, fake, processes):
     runtime = fake()
     player = Player(runtime)
