@@ -132,7 +132,7 @@ class ReplayEnd(Packet):
 
 @dataclass(frozen=True, slots=True)
 class Goodbye(Packet):
-    """The daemon is about to close the connection."""
+    """The sender is about to close the connection. From the Python library, it vouches that nothing is missing."""
 
     reason: str
 

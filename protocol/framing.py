@@ -5,8 +5,9 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from protocol.codec import with_header
+from protocol.codec import encode, with_header
 from protocol.errors import PeerError, UnsupportedError
+from protocol.extension import Goodbye, OwnTimeline, Refusal
 from protocol.packets import HEADER_SIZE, MAGIC, ByteOrder, Header
 
 MAX_PACKET_SIZE = 1 << 20  # of a body from a runtime: 256 times what Arm NN sends
@@ -17,7 +18,7 @@ _WORDS = {order: struct.Struct(order + "II") for order in "<>"}
 _ORDER_OF_MAGIC: dict[bytes, ByteOrder] = {MAGIC.to_bytes(4, "little"): "<", MAGIC.to_bytes(4, "big"): ">"}
 # What a target sends, with the shortest body and the steps in which it grows. Counter values often look like a header
 # followed by a length of 0, so the header alone proves little.
-_SHORTEST_BODIES: dict[int, tuple[int, int]] = {
+_SHORTEST_BODIES = {
     Header.METADATA: (40, 1),
     Header.COUNTER_DIRECTORY: (24, 1),
     Header.PERIODIC_SELECTION: (4, 2),
@@ -27,6 +28,9 @@ _SHORTEST_BODIES: dict[int, tuple[int, int]] = {
     Header.PERIODIC_CAPTURE: (8, 6),
     Header.PRE_JOB_CAPTURE: (16, 6),
     Header.POST_JOB_CAPTURE: (16, 6),
+} | {
+    int.from_bytes(shortest[:4], "little"): (len(shortest) - HEADER_SIZE, 1)
+    for shortest in map(encode, [OwnTimeline(), Refusal("", ""), Goodbye("")])
 }
 
 

@@ -20,7 +20,7 @@ from protocol.errors import PeerError
 
 _PATIENCE_SECONDS = 15
 _FIRST_RETRY_SECONDS = 0.05
-_LONGEST_RETRY_SECONDS = 2.0  # the daemon keeps a timeline on for 5 s after a restart, for its client to return
+_LONGEST_RETRY_SECONDS = 1.0  # the daemon keeps a timeline on for 5 s after a restart, for its client to return
 _ANSWERS: dict[type, type] = {x.StatusRequest: x.Status, x.SyncRequest: x.Clock, x.ReplayRequest: x.ReplayEnd}
 
 

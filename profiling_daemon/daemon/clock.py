@@ -1,8 +1,9 @@
 """Brings a runtime's timestamps onto the daemon's clock, `CLOCK_MONOTONIC`."""
 
 import time
+from collections.abc import Callable
 
-_OLDEST_NS = 10 * 10**9  # a timestamp older than this on arrival is on no clock of ours
+_OLDEST_NS = 10 * 10**9  # a timestamp this much older than its arrival, and than the last one, is on no clock of ours
 _TRUSTED_NS = 10**8  # for this long after the clocks were compared, a timestamp this fresh is taken as it is
 _TOLERANCE_NS = 1_000_000  # the two clocks drift apart; each change of the offset costs clients a packet
 
@@ -17,13 +18,15 @@ class RuntimeClock:
     def __init__(self) -> None:
         self.offset_ns = 0  # add it to a timeline's timestamps
         self.expects_backlog = False  # timestamps may be of any age
-        self._clocks = [time.CLOCK_MONOTONIC, time.CLOCK_MONOTONIC_RAW]
+        self.clocks = [time.CLOCK_MONOTONIC, time.CLOCK_MONOTONIC_RAW]  # those not ruled out
+        self.on_ruled_out: Callable[[], None] | None = None
+        self._latest = 1 << 64  # the last timestamp that fitted
         self._known = False
         self._compared = 0
 
     def assume_ours(self) -> None:
         """For the Python library, whose spans may have waited any time for a daemon."""
-        self._clocks, self._known = [time.CLOCK_MONOTONIC], True
+        self.clocks, self._known, self._latest = [time.CLOCK_MONOTONIC], True, time.monotonic_ns()
 
     def convert(self, timestamp: int) -> int:
         """A counter's timestamp. One that fits no clock is replaced by the time of arrival."""
@@ -39,11 +42,14 @@ class RuntimeClock:
             self.offset_ns = max(time.monotonic_ns() - timestamp, -(2**63))
 
     def _compare(self, timestamp: int) -> bool:
-        ages = {clock: time.clock_gettime_ns(clock) - timestamp for clock in self._clocks}
-        fitting = [clock for clock, age in ages.items() if age >= 0 and (age <= _OLDEST_NS or self.expects_backlog)]
+        ages = {clock: time.clock_gettime_ns(clock) - timestamp for clock in self.clocks}
+        any_age = self.expects_backlog or timestamp >= self._latest - _OLDEST_NS  # then it is we who are late
+        fitting = [clock for clock, age in ages.items() if age >= 0 and (age <= _OLDEST_NS or any_age)]
         if not fitting:
             return False
-        self._clocks = [clock for clock, age in ages.items() if age >= 0]
+        self.clocks, self._latest = [clock for clock, age in ages.items() if age >= 0], timestamp
+        if len(self.clocks) < len(ages) and self.on_ruled_out:
+            self.on_ruled_out()
         offset = 0
         if min(fitting, key=ages.__getitem__) == time.CLOCK_MONOTONIC_RAW:
             before, raw, after = (

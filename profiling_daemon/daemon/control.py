@@ -6,10 +6,7 @@ from enum import StrEnum
 from profiling_daemon.service.context import BackendContext, CounterRegistry
 from protocol import packets as p
 
-SUSPENDED = (
-    "its own counters are suspended while its timeline flows, because Arm NN can abort when it sends both "
-    "(`serve --counters-with-timeline` lifts this)"
-)
+SUSPENDED = "its own counters are suspended while its timeline flows, because Arm NN can abort when it sends both"
 _NOTHING = p.PeriodicSelection()
 
 

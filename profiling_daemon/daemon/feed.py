@@ -42,11 +42,15 @@ class Feed:
         self.expected = 0  # packets still to be decoded whatever they hold
         self.undigested_bytes = 0
         self._order: ByteOrder = ">" if info.big_endian else "<"
-        self._on_malformed = on_malformed
+        self._on_malformed: Callable[[str], None] | None = on_malformed
         self._undigested: deque[bytes] = deque()
         self._needles = [_DECLARATION_OF_LAYER]
         self._inference: bytes | None = None
         self._restated = (0, b"")
+
+    def detach(self) -> None:
+        """It lives on in the flight recorder, and must not keep its runtime in memory."""
+        self._on_malformed = self.clock.on_ruled_out = None
 
     def begin(self, directory: TimelineDirectory) -> None:
         self.directory = directory
@@ -90,7 +94,8 @@ class Feed:
         try:
             self.structure.read(decode_records(body, self._order, size or 8))
         except PeerError as error:
-            self._on_malformed(f"malformed TimelineMessages: {error}")
+            if self._on_malformed:
+                self._on_malformed(f"malformed TimelineMessages: {error}")
         guids = {word: struct.pack(self._order + "Q", guid) for word, guid in self.structure.words.items()}
         if "layer" in guids and "type" in guids:  # a label link ends with its tail and its attribute
             self._needles = [guids[word] + guids["type"] for word in ("layer", "network") if word in guids]

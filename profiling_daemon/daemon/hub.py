@@ -70,7 +70,9 @@ class Hub:
 
     def admit(self, runtime: Runtime) -> None:
         limits = self.config.limits
-        users = [other.uid for other in self.runtimes if other.profile and not other.held and not other.plugin]
+        users = [
+            other.uid for other in self.runtimes if other.profile and not other.plugin
+        ]  # held ones keep memory too
         if len(users) >= limits.runtimes and not runtime.plugin:
             raise ProfilingError(f"{len(users)} runtimes are connected already, which is limits.runtimes")
         if users.count(runtime.uid) >= limits.runtimes_per_user and not runtime.plugin:

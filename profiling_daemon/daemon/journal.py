@@ -18,7 +18,7 @@ from protocol.framing import Frame, Framer
 SLACK = 1 << 20
 _CLOSE_ON_EXEC = 1
 # Entries are framed as packets. Timeline messages stand for themselves, and readers skip kinds that they do not know.
-_NOTE = 0xFC00_0000  # JSON: who the runtime is, and who turned its timeline on
+_NOTE = 0xFC00_0000  # JSON: who the runtime is, its clock, and who turned its timeline on
 _PACKET = 0xFC01_0000  # one of its other packets, in its own byte order
 
 

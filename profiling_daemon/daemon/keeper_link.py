@@ -173,7 +173,9 @@ class KeeperLink:
         match keeper.receive(channel)[0]:
             case ["busy", pid, *_]:
                 sockets = ", ".join(map(str, self._addresses.values()))
-                raise ProfilingError(f"another daemon (pid {pid}) already serves {sockets}. Use that one, or stop it")
+                raise ProfilingError(
+                    f"another daemon (pid {pid}) already serves {sockets}. Use that one (--connect), or stop it"
+                )
             case ["keeper", version, pid, *_] if int(version) > keeper.VERSION:
                 raise ProfilingError(
                     f"the keeper (pid {pid}) is of a newer release, with hand-over version {version}. "

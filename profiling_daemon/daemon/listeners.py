@@ -65,7 +65,10 @@ def open_listeners(config: Config, stack: contextlib.ExitStack) -> list[Listener
         try:
             listeners.append(_bind(address, config))
         except OSError as error:
-            hint = ". Stop its owner, or choose another with --listen" if error.errno == errno.EADDRINUSE else ""
+            remedy = (
+                "Stop its owner" if not address.path or address.path.is_socket() else "That file is no socket; move it"
+            )
+            hint = f". {remedy}, or choose another with --listen" if error.errno == errno.EADDRINUSE else ""
             raise ProfilingError(
                 f"cannot listen for clients on {address}: {os.strerror(error.errno or 0)}{hint}"
             ) from None

@@ -11,6 +11,7 @@ from profiling_daemon.backends.process import ProcessContext, ancestors
 from profiling_daemon.daemon.control import RuntimeControl, Timeline
 from profiling_daemon.daemon.feed import Feed, Lineage
 from profiling_daemon.daemon.journal import SLACK, note_entry, packet_entry
+from profiling_daemon.daemon.runtime_socket import would_fill
 from profiling_daemon.errors import ProfilingError
 from profiling_daemon.service.backend import Backend
 from protocol import extension as x
@@ -26,6 +27,11 @@ _DECIDING_SECONDS = 0.05  # if the application turned Arm NN's timeline on, it s
 _LINGERING_SECONDS = 5  # toggling a timeline is a risk, so its client gets this long to reconnect after a restart
 _CLOCK_CHECK_SECONDS = 0.1
 _MAX_TEXT = 128
+_OVERFLOWED = "its socket filled while no daemon was reading, so it will have dropped counter values"
+_UNFLUSHED = (
+    "it ended before it had flushed, as on SIGTERM, os._exit or the end of a `with Pool()` block, "
+    "so its last spans and counts may be missing"
+)
 
 
 class Profile:
@@ -42,6 +48,8 @@ class Profile:
         self._process: Backend | None = None
         self._timers: dict[str, asyncio.Handle] = {}
         self._clock_checked = 0.0
+        self._owes_goodbye = metadata.info == x.LIBRARY_INFO and not runtime.plugin
+        self._drops_silently = metadata.info == "ArmNN"
         pid, process = runtime.pid or metadata.pid, runtime.plugin or metadata.process[:_MAX_TEXT]
         info = x.RuntimeInfo(
             id=note.get("id") or hub.new_runtime_id(),
@@ -61,6 +69,8 @@ class Profile:
         if metadata.info == x.LIBRARY_INFO:
             control.greeting.append(x.Hello())
             self.feed.clock.assume_ours()
+        self.feed.clock.clocks = note.get("clocks", self.feed.clock.clocks)
+        self.feed.clock.on_ruled_out = lambda: self._note(self._note_entry())
         if note:
             control.greeting.append(p.DirectoryRequest())
             control.selection = None
@@ -110,6 +120,8 @@ class Profile:
                 self._relay(encode(packet), 1)
             case x.OwnTimeline():
                 self.control.yield_timeline()
+            case x.Goodbye():
+                self._owes_goodbye = False
             case x.Refusal(reason=reason):
                 self.control.own_refusal = reason[: 8 * _MAX_TEXT]
                 self.control.reconcile()
@@ -128,6 +140,16 @@ class Profile:
             self._later("digest", 0, self._digest)
         self._relay(run.data, len(run.ends))
 
+    def check_backlog(self, captures: int, size: int) -> None:
+        """One read held this many captures, of this mean size. Unlike timeline records, they have no numbers."""
+        if self._drops_silently and would_fill(captures, size):
+            self._hub.report_gap(self.feed, _OVERFLOWED)
+
+    def check_farewell(self) -> None:
+        """It has hung up."""
+        if self._owes_goodbye and (self.control.flowing or self.backend.active):
+            self._hub.report_gap(self.feed, _UNFLUSHED)
+
     def snapshot(self) -> bytes:
         return self._note_entry() + b"".join(map(packet_entry, self._packets.values())) + self.feed.restated()
 
@@ -140,6 +162,7 @@ class Profile:
             self._hub.service.remove(self._process)
         self._hub.service.remove(self.backend)
         self._hub.depart(self.feed)
+        self.feed.detach()
 
     def _declare(self, directory: p.CounterDirectory) -> None:
         count, most = sum(len(counter.uids) for counter in directory.counters), self._limits.counters_per_runtime
@@ -173,7 +196,8 @@ class Profile:
             self._runtime.journal.append(entries, SLACK + self._limits.structure_per_runtime * bool(self.feed.expected))
 
     def _note_entry(self) -> bytes:
-        return note_entry({"id": self.feed.info.id, "name": self.feed.info.name, "timeline": self.control.timeline})
+        info, clocks = self.feed.info, self.feed.clock.clocks
+        return note_entry({"id": info.id, "name": info.name, "timeline": self.control.timeline, "clocks": clocks})
 
     def _timeline_changed(self) -> None:
         self._note(self._note_entry())

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 _HELD_PAUSE_SECONDS = 0.02
 _MAX_BACKLOG = 64 * READ_SIZE
 _DIRECTORY_BYTES_PER_COUNTER = 512
+_MAX_METADATA_SIZE = 16 << 10  # until it has come, a peer counts toward no limit
+_MANY_CAPTURES = 32  # in one read; no socket is full with fewer
 _TALLIES = ("received_bytes", "timeline_bytes", "discarded_bytes", "malformed_packets", "unknown_packets")
 
 
@@ -40,7 +42,7 @@ class Runtime:
         self.hub = hub
         self.key = key
         self.pid, self.uid = credentials(sock)
-        self.host = Host(hub.config.limits.packet_size)
+        self.host = Host(min(_MAX_METADATA_SIZE, hub.config.limits.packet_size))
         self.socket = RuntimeSocket(sock, self._receive, self.end)
         self.journal = Journal(journal, self._snapshot, lambda: hub.keeper.update(key))
         self.profile: Profile | None = None
@@ -103,6 +105,7 @@ class Runtime:
         if self.profile and not self.held:
             if self.host.framer.pending:
                 self._lose("the runtime left in the middle of a packet", self.host.framer.pending)
+            self.profile.check_farewell()
             self.profile.close()
             log.info("runtime left", runtime=self.name)
         self._deadline.cancel()
@@ -146,6 +149,7 @@ class Runtime:
             self.tally["discarded_bytes"] += len(data)
             return 0
         packets, unread = 0, len(data) + self.host.framer.pending
+        captures = []
         try:
             if self._backlog is not None:
                 data = self._rejoin(self._backlog, data)
@@ -153,6 +157,8 @@ class Runtime:
             for frame in self.host.framer.feed(data):
                 if isinstance(frame, Frame):
                     self._handle(frame)
+                    if frame.header == p.Header.PERIODIC_CAPTURE:
+                        captures.append(len(frame.data))
                 elif self.profile:
                     self.profile.take_timeline(frame)
                     packets += len(frame.ends)
@@ -163,6 +169,8 @@ class Runtime:
             return 0
         if not self.profile or self._backlog is not None:
             return 0
+        if len(captures) >= _MANY_CAPTURES:
+            self.profile.check_backlog(len(captures), sum(captures) // len(captures))
         self.profile.feed.clock.expects_backlog = False
         self.socket.careful = self.profile.expects_structure
         return 0 if self.socket.careful else packets
@@ -191,6 +199,7 @@ class Runtime:
             case p.Metadata() if not self.profile:
                 self._deadline.cancel()
                 self.hub.admit(self)
+                self.host.framer.limit = self.hub.config.limits.packet_size
                 self.profile = Profile(self, packet, frame.data, saved.note if saved else {})
                 self.profile.open()
                 self.socket.is_urgent = self.profile.feed.declares_layer  # a kill must not take names with it

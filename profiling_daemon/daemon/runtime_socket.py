@@ -9,6 +9,7 @@ from collections.abc import Callable
 from profiling_daemon.daemon.pace import Pace
 
 _PACKET_OVERHEAD = 900  # what the kernel counts for a packet beside its bytes
+_OTHER_PACKETS = 8  # such as echoes, that may have taken room too
 _SLOW_READ_SECONDS = 0.05
 
 # After a pause the CPU's caches are cold, so most reads only put their bytes aside, until there is this much work.
@@ -19,6 +20,18 @@ _SHORTEST_SLEEP = 0.00005
 
 READ_SIZE = 1 << 19  # a read that returns less has emptied the socket
 _BUFFER = mmap.mmap(-1, READ_SIZE, mmap.MAP_PRIVATE)
+
+
+def would_fill(packets: int, size: int) -> bool:
+    """Whether a socket that holds these is full, or nearly. What a packet weighs varies by kernel, so this tries it."""
+    try:
+        sender, receiver = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        with sender, receiver:
+            for _ in range(packets + _OTHER_PACKETS):
+                sender.send(bytes(size))
+    except OSError:
+        return True
+    return False
 
 
 class RuntimeSocket:

@@ -2,13 +2,13 @@
 
 import contextlib
 import select
-import socket
 import time
 from collections import deque
 from collections.abc import Callable
 
 from profiling_daemon import __version__
 from profiling_daemon.runtime.connection import Connection
+from profiling_daemon.runtime.sockets import OwnSocket, own_pair
 from profiling_daemon.runtime.spans import Tracer
 from profiling_daemon.service.schedule import Schedule
 from profiling_daemon.service.service import ProfilingService
@@ -33,7 +33,7 @@ class Agent:
         self.service = ProfilingService(Schedule(time.monotonic_ns), timeline=timeline, dispatch=self.dispatch)
         self._calls: deque[Callable[[], object]] = deque()
         self._unreported_drops = 0
-        self._bell, self._ear = socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._bell, self._ear = own_pair()
         self.record_timeline(always_on)
 
     def dispatch(self, call: Callable[[], object]) -> None:
@@ -59,7 +59,7 @@ class Agent:
         drops, self._unreported_drops = self._unreported_drops, 0
         return drops
 
-    def attach(self, sock: socket.socket) -> None:
+    def attach(self, sock: OwnSocket) -> None:
         self.connection = Connection(sock, self)
 
     def work(self) -> None:
@@ -75,6 +75,13 @@ class Agent:
 
     def wait(self, longest: float) -> bool:
         """Until there is work. True if the host has something to say."""
+        if self._ear.lost or self._bell.lost:
+            self._ear.close()
+            self._bell.close()
+            self._bell, self._ear = own_pair()
+            return True
+        if self.connection and self.connection.sock.lost:
+            return True
         poller = select.poll()
         poller.register(self._ear, select.POLLIN)
         if connection := self.connection:
@@ -85,7 +92,7 @@ class Agent:
             longest = min(longest, (due - time.monotonic_ns()) / 1e9)
         events = dict(poller.poll(0 if self._calls else max(0, longest) * 1000))
         if events.pop(self._ear.fileno(), 0):
-            with contextlib.suppress(BlockingIOError):
+            with contextlib.suppress(OSError):
                 while self._ear.recv(1):
                     pass
         return any(event & ~select.POLLOUT for event in events.values())

@@ -8,6 +8,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from profiling_daemon.runtime.encoder import Encoder
+from profiling_daemon.runtime.sockets import OwnSocket
 from profiling_daemon.runtime.spans import Item
 from profiling_daemon.service.session import Session
 from protocol import extension as x
@@ -31,7 +32,7 @@ log = logging.getLogger("profiling_daemon")
 class Connection:
     """Implements `Outlet`. Its methods raise `OSError` or `PeerError` once the host is lost."""
 
-    def __init__(self, sock: socket.socket, agent: "Agent") -> None:
+    def __init__(self, sock: OwnSocket, agent: "Agent") -> None:
         self.sock = sock
         self.session: Session | None = None
         self._agent = agent
@@ -46,7 +47,6 @@ class Connection:
         self._reason = ""
         self._warned = False
         self._introducing = agent.service.schedule.every(_INTRODUCTION_NS, self._introduce)
-        sock.setblocking(False)
         self._introduce()
 
     @property
@@ -114,18 +114,25 @@ class Connection:
             self.session.flush()
 
     def give_up(self) -> None:
-        """The host is too slow to wait for. A larger buffer makes room to tell it how much it will not get."""
+        """The host is too slow to wait for, so it is only told how much it will not get."""
         while self._tracer.queue:
             self._tracer.drop_oldest()
-        self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 24)
         if self._flowing:
             self._encode_batch()
+
+    def say_goodbye(self) -> None:
+        """It comes behind everything else, so a daemon that does not get it knows that something may be missing."""
+        if self.extended:
+            self.write(encode(x.Goodbye("")))
+        self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 24)  # room for these last words
         self.send()
 
     def close(self) -> None:
         self.sock.close()
         self._agent.service.schedule.cancel(self._introducing)
         if self.session:
+            for backend in self._agent.service.backends.values():
+                backend.forget_sent(self.session)
             self.session.close()
         self._agent.record_timeline(self._agent.always_on)
         self._tracer.count_drops(self._unsent_spans)

@@ -11,6 +11,7 @@ import traceback
 
 from profiling_daemon.runtime.agent import Agent
 from profiling_daemon.runtime.connection import Connection
+from profiling_daemon.runtime.sockets import OwnSocket
 from profiling_daemon.runtime.spans import Tracer
 from profiling_daemon.service.context import BackendContext, CounterRegistry
 from profiling_daemon.service.guids import GuidGenerator
@@ -50,7 +51,7 @@ def host(name: str, target: str, sock: socket.socket, patience: float) -> None:
     context = _load(target)
     signal.setitimer(signal.ITIMER_REAL, patience)
     backend = agent.service.add(context)
-    agent.attach(sock)
+    agent.attach(OwnSocket(sock))
     while connection := agent.connection:
         agent.work()
         if backend.fault and connection.session and connection.drained:

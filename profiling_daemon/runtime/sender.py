@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import signal
-import socket
 import threading
 import time
 
@@ -11,6 +10,7 @@ from profiling_daemon.address import Address
 from profiling_daemon.runtime.agent import Agent
 from profiling_daemon.runtime.connection import Connection
 from profiling_daemon.runtime.counters import ApplicationContext
+from profiling_daemon.runtime.sockets import dial
 from profiling_daemon.service.backend import encode_values
 
 FLUSH_SECONDS = 1.0
@@ -68,7 +68,7 @@ class Sender(threading.Thread):
         self._retry_at = time.monotonic() + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
         with contextlib.suppress(OSError, UnicodeError):
-            self.agent.attach(_dial(self._address))
+            self.agent.attach(dial(self._address, FLUSH_SECONDS / 2))
 
     def _flush(self, deadline: float) -> None:
         agent = self.agent
@@ -83,27 +83,23 @@ class Sender(threading.Thread):
             agent.wait(deadline - time.monotonic())
             agent.talk(Connection.receive)
             agent.talk(Connection.send)
-        agent.talk(Connection.give_up)
+        if agent.connection and not agent.connection.drained:
+            agent.talk(Connection.give_up)
+            agent.talk(self._queue_own_values)  # which now count what was given up
+        agent.talk(Connection.say_goodbye)
 
     def _queue_last_values(self, connection: Connection) -> None:
+        for backend in self.agent.service.backends.values():
+            if backend is not self._backend:
+                backend.poll()
+        self._queue_own_values(connection)
+
+    def _queue_own_values(self, connection: Connection) -> None:
         """Our daemon takes values that it has not selected, so a short program need not wait for a selection."""
         if connection.session:
-            for backend in self.agent.service.backends.values():
-                backend.poll()
+            self._backend.poll()
             connection.session.flush(force=True)
             ids = self._backend.entry.global_ids
             unselected = [own for own, uid in ids.items() if uid not in self._backend.active]
             if connection.extended and (values := self._counters.read(unselected)):
                 connection.write(encode_values(time.monotonic_ns(), {ids[own]: n for own, n in values.items()}))
-
-
-def _dial(address: Address) -> socket.socket:
-    if address.scheme == "tcp":
-        return socket.create_connection((address.location, address.port), timeout=FLUSH_SECONDS / 2)
-    sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    try:
-        sock.connect(address.unix_name)
-    except OSError:
-        sock.close()
-        raise
-    return sock

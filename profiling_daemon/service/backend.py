@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
 from typing import TYPE_CHECKING
 
 from profiling_daemon.errors import RefusalError
@@ -26,11 +27,12 @@ def encode_values(timestamp: int, values: Mapping[int, int]) -> bytes:
     """A sum that a u32 cannot hold goes out as several captures with one timestamp."""
     if values and max(values.values()) <= MAX_VALUE:
         return encode_capture(timestamp, values.items())
-    data = b""
+    parts = []
     while values:
-        data += encode_capture(timestamp, [(uid, min(value, MAX_VALUE)) for uid, value in values.items()])
-        values = {uid: value - MAX_VALUE for uid, value in values.items() if value > MAX_VALUE}
-    return data
+        times = max(1, min(values.values()) // MAX_VALUE)
+        parts.append(times * encode_capture(timestamp, [(uid, min(value, MAX_VALUE)) for uid, value in values.items()]))
+        values = {uid: rest for uid, value in values.items() if (rest := value - times * MAX_VALUE) > 0}
+    return b"".join(parts)
 
 
 class Watch:
@@ -98,7 +100,7 @@ class Backend:
         self._service.dispatch(lambda: self.guard(lambda: self._service.register(self)))
 
     def refuse(self, reason: str) -> None:
-        self._service.dispatch(lambda: self._set_refusal(reason))
+        self._service.dispatch(lambda: self._set_refusal(str(reason)))
 
     def guard(self, call: Callable[[], object]) -> None:
         """A context's fault stops its own sampling until its selection changes, and touches nothing else."""
@@ -158,6 +160,16 @@ class Backend:
                 self._add(watch.pending, timestamp, wanted)
                 session.owe(self, prompt)
 
+    def history(self, uids: set[int]) -> Sums:
+        """For a first delta. A total that would take more than 4096 captures to send is left out."""
+        return {uid: total for uid in uids if (total := self.totals.get(uid)) and total[1] <= MAX_DELTA}
+
+    def forget_sent(self, session: "Session") -> None:
+        """For a runtime's sole host, whose successor must not be sent the same deltas again."""
+        if watch := self.watches.get(session):
+            sent = watch.known & self.deltas
+            self.totals = {uid: total for uid, total in self.totals.items() if uid not in sent} | watch.pending
+
     def _add(self, sums: Sums, timestamp: int, values: Mapping[int, int]) -> None:
         for uid, value in values.items():
             sums[uid] = timestamp, (sums[uid][1] + value if uid in sums and uid in self.deltas else value)
@@ -169,7 +181,10 @@ class Backend:
                 is_delta = self._service.catalog.ids.global_id(self.id, own) in self.deltas
                 if not 0 <= value <= (MAX_DELTA if is_delta else MAX_VALUE):
                     raise ValueError(f"{value} is out of range for counter {own}; declare a multiplier that fits it")
-            self.take(report.timestamp_ns or self._service.schedule.clock(), values)
+            timestamp = report.timestamp_ns or self._service.schedule.clock()
+            if not isinstance(timestamp, Integral) or not 0 <= timestamp < 1 << 63:
+                raise ValueError(f"{timestamp!r} is no timestamp; take one from time.monotonic_ns()")
+            self.take(int(timestamp), values)
 
     def _stop(self) -> None:
         self._service.schedule.cancel(self._timer)

@@ -49,8 +49,9 @@ class ProfilingService:
         return self.backends[self.catalog.ids.backend_id(global_id)[0]]
 
     def add(self, context: BackendContext, prefix: str = "", owner: object = None) -> Backend:
-        name = unique_name(context.name or type(context).__name__, self.backends)
-        context.service = backend = self.backends[name] = Backend(self, context, name, prefix, owner)
+        name = unique_name(str(context.name or type(context).__name__), self.backends)
+        backend = self.backends[name] = Backend(self, context, name, prefix, owner)
+        object.__setattr__(context, "service", backend)  # it may be a frozen dataclass
         backend.guard(lambda: self.register(backend))
         if self.sessions:
             backend.guard(lambda: context.enable_profiling(True))

@@ -153,7 +153,7 @@ class Session:
         if uids and not watch.selected and backend.refusal:
             self.outlet.refused(backend.id, backend.refusal)
         # A first delta holds everything so far, whoever was watching when it was sampled.
-        watch.pending |= {uid: backend.totals[uid] for uid in uids - watch.known if uid in backend.totals}
+        watch.pending |= backend.history(uids - watch.known)
         watch.pending = {uid: last for uid, last in watch.pending.items() if uid in uids or uid in backend.deltas}
         watch.known |= uids
         watch.selected = uids

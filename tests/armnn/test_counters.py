@@ -80,6 +80,21 @@ def test_no_inference_goes_uncounted_while_the_daemon_is_stopped(armnn, classifi
     assert raw(x.FollowCounters(10_000, ())).read_until(INFERENCES, 42) == 42
 
 
+@pytest.mark.parametrize(("inferences", "overflows"), [(50, False), (500, True)])
+def test_counts_that_overflow_a_paused_daemons_socket_are_reported_as_a_gap(
+    armnn, classifier, raw, inferences, overflows
+):
+    program, client = classifier(pause_us=10_000), raw(x.FollowCounters(10_000, ()))
+    program.run(1)
+    client.read_until(INFERENCES, 1)
+    armnn.process.send_signal(signal.SIGSTOP)
+    program.run(inferences)
+    armnn.process.send_signal(signal.SIGCONT)
+    client.sync()
+    assert ["socket filled" in gap.cause for gap in client.all(x.Gap)] == [True] * overflows
+    assert overflows or client.read_until(INFERENCES, 51) == 51
+
+
 def test_a_program_over_a_limit_runs_to_its_end(serve, namespace, classifier):
     daemon = serve(namespace=namespace, config="[limits]\ncounters_per_runtime = 2")
     program = classifier(timeline=1)

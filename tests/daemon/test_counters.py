@@ -7,6 +7,7 @@ import time
 import pytest
 
 import protocol as p
+from profiling_daemon.daemon.clock import RuntimeClock
 from protocol import extension as x
 from tests.peers import directory, packets_of
 from tests.processes import cli, cli_json
@@ -92,6 +93,16 @@ def test_timestamps_reach_clients_on_the_daemons_clock(daemon, fake, raw, stamp)
     before = time.monotonic_ns()
     runtime.send(p.PeriodicCapture(stamp(), ((0, 1),)))
     assert before - 1_000_000 <= client.expect(p.PeriodicCapture).timestamp <= time.monotonic_ns()
+
+
+def test_a_known_clock_is_trusted_however_late_the_daemon_reads(monkeypatch):
+    clock, stamp = RuntimeClock(), time.monotonic_ns()
+    clock.convert(stamp)
+    now, read = time.monotonic_ns, time.clock_gettime_ns
+    monkeypatch.setattr(time, "monotonic_ns", lambda: now() + 60 * 10**9)
+    monkeypatch.setattr(time, "clock_gettime_ns", lambda which: read(which) + 60 * 10**9)
+    assert clock.convert(stamp + 1) == pytest.approx(stamp, abs=10**6)
+    assert clock.convert(10_000) > stamp + 60 * 10**9
 
 
 def test_a_runtime_may_declare_more_counters_later(daemon, fake, raw):

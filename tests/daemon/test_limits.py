@@ -47,6 +47,29 @@ def test_a_runtime_too_many_is_acknowledged_and_held(serve, fake, key):
     assert not third.closed
 
 
+def test_a_held_runtime_still_counts_toward_the_limits(serve, fake):
+    daemon = serve(config="[limits]\nruntimes = 1\nstructure_per_runtime = 4096")
+    Player(fake())
+    daemon.runtimes(1, state="held")
+    fake()
+    assert daemon.runtimes(2, state="held")[1]["reason"].endswith("limits.runtimes")
+
+
+def test_the_flight_recorder_does_not_keep_departed_runtimes_in_memory(daemon, fake):
+    declared = p.encode(directory(*map(str, range(100)), description="x" * 400))
+
+    def memory_after(visits):
+        for _ in range(visits):
+            with fake() as runtime:
+                runtime.send(declared)
+                daemon.runtimes(1, counters=100)
+            daemon.runtimes(0)
+        return psutil.Process(daemon.process.pid).memory_info().rss
+
+    before = memory_after(30)
+    assert memory_after(100) - before < 50 * len(declared)
+
+
 @pytest.mark.parametrize("words", [b"", b"GET / HTTP/1.1\r\n\r\n"])
 def test_only_a_peer_that_never_sent_metadata_is_closed(serve, fake, words):
     serve(config="[limits]\nhandshake_time = '300ms'")

@@ -5,10 +5,13 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
 import protocol as p
+from profiling_daemon.client.capture import read_events
+from profiling_daemon.client.events import Sample
 from profiling_daemon.daemon import keeper
 from protocol import extension as x
 from tests.peers import directory
@@ -37,6 +40,19 @@ def test_a_runtime_comes_back_with_its_metadata_counters_and_layer_names(daemon,
     player.infer(10)
     assert client.read_until("Frames", 9) == 9
     assert layer_counts(stop(recorder)) == dict.fromkeys(LAYERS, 10)
+
+
+def test_what_waited_in_the_socket_stays_on_its_clock(daemon, fake, home):
+    runtime = fake("Frames")
+    for _ in range(20):  # so that one at least arrives sooner than the machine's two clocks differ
+        runtime.count(1)
+        daemon.status()
+    daemon.stop()
+    runtime.send(p.PeriodicCapture(stamp := time.monotonic_ns() - 2 * 10**9, ((0, 7),)))
+    daemon.start()
+    cli("record", "--last", "1m", "-o", "past")
+    [sample] = [event for event in read_events(home / "past") if isinstance(event, Sample)]
+    assert sample.timestamp_ns == pytest.approx(stamp, abs=10**6)
 
 
 def test_a_python_built_without_memfd_create_keeps_a_journal_too(serve, fake, home, monkeypatch):

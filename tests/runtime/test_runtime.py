@@ -1,5 +1,6 @@
 """The library is at its host's service, and never at its mercy."""
 
+import dataclasses
 import signal
 import socket
 import subprocess
@@ -85,6 +86,28 @@ def test_the_applications_own_backends_are_sampled_and_their_faults_reported(dae
         assert client.read_until("Jobs", client.sums()["Jobs"] + 6) % 2 == 0
 
 
+def test_a_backends_mistakes_cost_the_runtime_nothing(daemon, raw):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(BackendContext):
+        def register_counters(self, registry):
+            registry.counter("npu", "Jobs")
+            self.service.push(CounterValues({0: 1}, 1.5e9))
+
+    class Refusing(BackendContext):
+        def register_counters(self, registry):
+            self.service.refuse(OSError("no device"))
+
+    with Runtime() as runtime:
+        runtime.add_backend(Frozen())
+        runtime.add_backend(Refusing())
+        reason = (
+            "Frozen: ValueError: 1500000000.0 is no timestamp; take one from time.monotonic_ns(); Refusing: no device"
+        )
+        daemon.runtimes(1, reason=reason)
+        runtime.counter("camera", "Frames").add(3)
+        assert raw(x.FollowCounters(10_000, ())).read_until("Frames", 3) == 3
+
+
 def test_it_works_with_no_daemon_and_delivers_when_one_appears(serve, home):
     with Runtime(timeline=True) as runtime:
         detect(runtime, 10)
@@ -142,7 +165,80 @@ for _ in range(30_000):
     daemon.runtimes(0)
     report = stop(recorder)
     assert (program.returncode, program.err()) == (0, "")
-    assert inference_count(report) + report["losses"][0]["spans"] == 30_000
+    [loss] = report["losses"]
+    assert inference_count(report) + loss["spans"] == 30_000
+    assert figures(report, "Dropped spans") == [loss["spans"]]
+
+
+@pytest.mark.parametrize("ending", ["os._exit(0)", "os.kill(os.getpid(), 15)", "runtime.add_backend(Stuck())"])
+def test_a_program_that_cannot_flush_leaves_a_loss_in_the_report(daemon, processes, ending):
+    source = f"""
+import os, threading, profiling_daemon
+class Stuck(profiling_daemon.BackendContext):
+    def register_counters(self, registry):
+        threading.Event().wait()
+runtime = profiling_daemon.Runtime(timeline=True)
+input()
+with runtime.span("last"):
+    {ending}
+"""
+    recorder, program = record(processes), processes.python(source, stdin=subprocess.PIPE)
+    daemon.runtimes(1, timeline="application")
+    program.communicate("\n", TIMEOUT)
+    [loss] = stop(recorder)["losses"]
+    assert "it ended before it had flushed" in loss["message"]
+
+
+def test_spans_that_waited_in_the_socket_outlast_a_restart(daemon, home):
+    with Runtime(timeline=True) as runtime:
+        daemon.runtimes(1, timeline="application")
+        daemon.stop()
+        detect(runtime, 20)
+        connection = runtime._sender.agent.connection
+        runtime._sender.agent.dispatch(lambda: connection.write(p.encode(x.Refusal("", "why"))))
+        wait_until(lambda: not runtime._sender.agent._calls and connection.drained)
+        daemon.start()
+    assert daemon.status()["totals"]["discarded_bytes"] == 0
+    cli("record", "--last", "1m", "-o", "past")
+    assert layer_counts(report_of(home / "past")) == {"resize": 20}
+
+
+def test_a_new_host_is_not_sent_the_deltas_that_the_last_one_had(daemon, processes, raw):
+    with Runtime() as runtime:
+        frames = runtime.counter("camera", "Frames")
+        frames.add(100)
+        raw(x.FollowCounters(10_000, ())).read_until("Frames", 100)
+        daemon.process.send_signal(signal.SIGSTOP)
+        for process in processes.descendants():
+            process.kill()
+        wait_until(lambda: not runtime.connected)
+        frames.add(5)
+        daemon.start()
+        assert raw(x.FollowCounters(10_000, ())).read_until("Frames", 5) == 5
+
+
+def test_a_program_that_closes_every_descriptor_keeps_its_new_files_and_is_profiled_again(daemon, processes):
+    source = """
+import os, socket, profiling_daemon
+runtime = profiling_daemon.Runtime(timeline=True)
+input()
+os.closerange(3, 64)
+pairs = [socket.socketpair() for _ in range(4)]
+with runtime.span("after"):
+    runtime.counter("camera", "Frames")
+print("closed", flush=True)
+input()
+runtime.close()
+for one, other in pairs:
+    one.send(b"a"), other.send(b"b")
+    assert (one.recv(9), other.recv(9)) == (b"b", b"a")
+"""
+    recorder, program = record(processes), processes.python(source, stdin=subprocess.PIPE)
+    [first] = daemon.runtimes(1, timeline="application")
+    print(file=program.stdin, flush=True)
+    wait_until(lambda: program.out() and daemon.runtimes(1, counters=2)[0]["id"] != first["id"])
+    program.communicate("\n", TIMEOUT)
+    assert (program.returncode, program.err(), inference_count(stop(recorder))) == (0, "", 1)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import protocol as p
 from profiling_daemon.errors import ProfilingError, RefusalError, UnknownCounterError
+from profiling_daemon.service.backend import encode_values
 from profiling_daemon.service.context import BackendContext, CaptureData, CounterStatus, CounterValues
 from profiling_daemon.service.guids import GuidGenerator
 from profiling_daemon.service.ids import CounterIdMap, IdPool
@@ -146,6 +147,25 @@ def test_a_sum_past_32_bits_goes_out_as_several_captures_with_one_timestamp(worl
     viewer.session.flush()
     assert viewer.series("a/ticks") == [2**32 - 1, 2**32 - 1, 2**31 + 2]
     assert len({timestamp for _, timestamp, _ in viewer.values}) == 1
+
+
+@given(st.dictionaries(st.integers(0, 9), st.integers(0, 2**38), min_size=1))
+def test_split_sums_add_up(values):
+    sums = Counter()
+    for capture in p.Host().receive(p.encode(p.Metadata(1, "a")) + encode_values(5, values)):
+        for uid, value in getattr(capture, "values", ()):
+            sums[uid] += value
+    assert dict(sums) == values
+
+
+def test_a_first_delta_leaves_out_a_history_that_is_too_large_to_send(world):
+    a = world.add("a")
+    for _ in range(1000):
+        a.service.push(CounterValues({7: 2**43}))
+    viewer = Viewer(world)
+    viewer.select(10, "a/ticks")
+    world.advance(10)
+    assert viewer.series("a/ticks") == [1]
 
 
 def test_last_values_come_before_the_directory_that_drops_them(world):
