@@ -7,7 +7,7 @@ import numpy as np
 
 from profiling_daemon.analysis.columns import Ints, Records
 from profiling_daemon.analysis.findings import Closing, Culprit, Loss, Spans
-from profiling_daemon.analysis.holes import Holes
+from profiling_daemon.analysis.holes import Holes, SharedHoles
 from profiling_daemon.analysis.spans import SpanFinder
 from profiling_daemon.client.events import Damage, Event, Sample, TimelineData
 from protocol import extension as x
@@ -17,6 +17,8 @@ from protocol.timeline import Link, guess_thread_id_size
 
 BATCH_SIZE = 2 << 20
 _GUESSES = 64  # packets of a batch that are tried, when no directory gave the size of a thread id
+_DROPPED = "dropped timeline packets, as it does when it is read too slowly"
+_FAILED = ", or else threw BufferExhaustion, which skips one record each time"
 
 Finding = Spans | Loss | Closing | Sample | x.RuntimeInfo | x.RuntimeLeft | x.Clock | x.Refusal | x.ReplayEnd
 
@@ -27,7 +29,7 @@ class _Timeline:
         self.source = x.Source(info.id)
         self.runs: list[TimelineRun] = []
         self.thread_id_size: int | None = None
-        self.shared_guids = False
+        self.shared: SharedHoles | None = None
         self.latest_ns = 0
         self._order: ByteOrder = ">" if info.big_endian else "<"
         self._finder = SpanFinder()
@@ -60,7 +62,7 @@ class _Timeline:
         if finder.lives.backwards:
             cause = "left out executions that end before they start"
             yield Loss(Culprit.RUNTIME, cause, self.info, [self.latest_ns], spans=finder.lives.backwards)
-        yield Closing(self.info, finder.names, *finder.unfinished, self._records, self.shared_guids)
+        yield Closing(self.info, finder.names, *finder.unfinished, self._records, self.shared is not None)
 
     def _read(self) -> Iterator[Finding]:
         data, ends, malformed = _joined(self.runs)
@@ -93,9 +95,12 @@ class _Timeline:
             yield Loss(Culprit.RUNTIME, cause, self.info, [self.latest_ns], spans=sum(counts.tolist()))
 
     def _dropped(self, holes: Ints) -> Iterator[Loss]:
-        if len(holes) and not self.shared_guids:
-            cause = "the runtime dropped timeline packets, as it does when it writes faster than it is read"
-            yield Loss(Culprit.RUNTIME, cause, self.info, holes[:, 0].tolist(), records=sum(holes[:, 1].tolist()))
+        if len(holes) and self.shared:
+            holes = self.shared.common(self.info.id, holes)
+        if len(holes):
+            subject = "a runtime of this process" if self.shared else "the runtime"
+            cause = f"{subject} {_DROPPED}" + _FAILED * self.info.software.startswith("Armnn")
+            yield Loss(Culprit.RUNTIME, cause, self.info, holes[:, 1].tolist(), records=sum(holes[:, 2].tolist()))
 
     def _guess(self, data: bytes, ends: Ints) -> int | None:
         bounds = [0, *ends.tolist()]
@@ -203,10 +208,13 @@ class Analyzer:
 
     def _meet(self, info: x.RuntimeInfo) -> None:
         if info.id not in self._timelines:
-            self._timelines[info.id] = new = _Timeline(info)
-            for other in self._timelines.values() if info.software.startswith("Armnn") else ():
-                if other is not new and (other.info.pid, other.info.software) == (info.pid, info.software):
-                    other.shared_guids = new.shared_guids = True
+            self._timelines[info.id] = _Timeline(info)
+            same = [t for t in self._timelines.values() if (t.info.pid, t.info.software) == (info.pid, info.software)]
+            if len(same) > 1 and info.software.startswith("Armnn"):
+                shared = SharedHoles()
+                for timeline in same:
+                    timeline.shared = shared
+                    shared.join(timeline.info.id)
         self._timelines[info.id].info = info
 
     def _now(self) -> int:

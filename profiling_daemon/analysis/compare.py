@@ -46,6 +46,7 @@ def compare(old: Summary, new: Summary, threshold: float | None) -> Document:
     rows = [row for network in networks for row in (network["inferences"], *network["layers"])]
     return {
         "regression": any(row["regression"] for row in rows),
+        "inconclusive": any(row["inconclusive"] for row in rows),
         "judged": any(row["noise_ns"] is not None for row in rows),
         "complete": not old.losses and not new.losses,
         "networks": networks,
@@ -96,6 +97,9 @@ def _compare(old: _Network | None, new: _Network | None, threshold: float | None
         each = layer.durations.count / wholes[1].durations.count if wholes[1] else 1
         least = _LEAST_IMPACT * (inferences["old_p50_ns"] or 0) / each
         change = _change(before.get(key), after.get(key), threshold, least)
+        lacking = None if key in before and key in after else old if key in after else new
+        if lacking and None in lacking.layer_names:
+            change["status"] = "unnamed"
         layers.append({"name": key[0], "backend": layer.row.backend, **change})
     layers.sort(key=lambda row: -abs((row["new_p50_ns"] or 0) - (row["old_p50_ns"] or 0)))
     title = either.summary.row.network_title
@@ -113,10 +117,17 @@ def _change(old: RowSummary | None, new: RowSummary | None, threshold: float | N
         "change": after / before - 1 if before and after is not None else None,
         "noise_ns": None,
         "regression": False,
+        "inconclusive": False,
     }
     spreads = [spread for row in (old, new) if row and (spread := noise(row.durations)) is not None]
     if before is not None and after is not None and len(spreads) == 2:
         result["noise_ns"] = bound = round(_SIGMAS * math.hypot(*spreads))
         result["status"] = "same" if abs(after - before) <= bound else "slower" if after > before else "faster"
-        result["regression"] = threshold is not None and after - before > max(bound, threshold * before, least_ns)
+    if (
+        threshold is not None
+        and before is not None
+        and after is not None
+        and after - before > max(threshold * before, least_ns)
+    ):
+        result["regression" if result["status"] == "slower" else "inconclusive"] = True
     return result

@@ -102,4 +102,4 @@ class Closing:
     unfinished_inferences: int
     unfinished_layers: int
     records: int  # that carried a dynamic GUID
-    shared_guids: bool  # with another runtime, so that its holes prove nothing
+    shared_guids: bool  # with another runtime, so that only the holes that all of them have prove a loss

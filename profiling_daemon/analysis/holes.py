@@ -12,12 +12,13 @@ _EDGE_PACKETS = 3  # an inference is sent in this many, so a stretch may begin w
 _GUIDS_IN_FLIGHT = 160  # the most that one thread's unsent packet holds
 _OPEN_HOLES = 2048  # older ones will not be filled any more
 _MAX_THREADS = 256
+_WAITING_HOLES = 1 << 16  # of one runtime, while another of its process is idle
 # How long a live reader waits for a hole to be filled: if every thread has gone past it, and if one has not.
 _SHORT_WAIT_SECONDS, _LONG_WAIT_SECONDS = 2, 30
 
 
 class Holes:
-    """Covers one unbroken stretch of a timeline. What it finds is pairs of (when, how many GUIDs)."""
+    """Covers one unbroken stretch of a timeline. It finds rows of (the GUID after a hole, when, its size)."""
 
     def __init__(self) -> None:
         self.seen = 0
@@ -59,9 +60,9 @@ class Holes:
 
     def _settle_first(self, count: int) -> Ints:
         if count <= 0:
-            return np.empty((0, 2), np.int64)
+            return np.empty((0, 3), np.int64)
         settled, self._ranges = self._ranges[: count + 1], self._ranges[count:]
-        return self._holes(settled)[:, 1:]
+        return self._holes(settled)
 
     def close(self, cut: bool) -> Ints:
         """If the stretch was `cut`, each thread's last packet may be missing without having been dropped."""
@@ -70,7 +71,7 @@ class Holes:
             from_end = np.cumsum(holes[::-1, 2])[::-1]
             in_flight = from_end <= _GUIDS_IN_FLIGHT * max(1, len(self._threads))
             holes = holes[~(in_flight & (holes[:, 0] > min(self._threads.values(), default=-1)))]
-        return holes[:, 1:]
+        return holes
 
     def _holes(self, ranges: Ints) -> Ints:
         after = ranges[1:]
@@ -117,3 +118,27 @@ class Holes:
         starts = np.append(0, np.flatnonzero(ranges[1:, 0] > reach[:-1]) + 1)
         self._ranges = ranges[starts]
         self._ranges[:, 1] = reach[np.append(starts[1:] - 1, -1)]
+
+
+class SharedHoles:
+    """Runtimes of one process draw on the same GUIDs, so only those that are in a hole of each of them were lost."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, Ints] = {}
+
+    def join(self, runtime: int) -> None:
+        self._waiting[runtime] = np.empty((0, 3), np.int64)
+
+    def common(self, runtime: int, holes: Ints) -> Ints:
+        waiting = self._waiting
+        waiting[runtime] = np.concatenate([waiting[runtime], holes])[-_WAITING_HOLES:]
+        if not all(map(len, waiting.values())):
+            return holes[:0]
+        past, when, size = np.concatenate(list(waiting.values())).T
+        edges = np.concatenate([past, past - size])
+        order = np.argsort(edges, kind="stable")
+        starts = np.flatnonzero(np.cumsum(np.where(order < len(past), -1, 1)) == len(waiting))
+        first, end = order[starts], order[starts + 1] % len(past)
+        decided = min(own[-1, 0] for own in waiting.values())
+        self._waiting = {key: own[own[:, 0] > decided] for key, own in waiting.items()}
+        return np.column_stack([past[end], when[end], past[end] - edges[first]])

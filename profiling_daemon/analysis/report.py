@@ -27,10 +27,15 @@ NO_TIMELINE = (
     "This capture has no timeline. Get one with `profiling-daemon run -- PROGRAM` or `record --timeline`, "
     "or set m_TimelineEnabled in the program."
 )
-_UNKNOWN_LAYERS = (
-    "some layers have no name, because their declarations were never sent or were cut short. Set m_TimelineEnabled in "
-    "the program, and start the daemon before it."
+UNKNOWN_LAYERS = (
+    "some layers have no name, because their declarations were lost, cut short or never sent. Arm NN sends them all "
+    "only if the program sets m_TimelineEnabled and starts after the daemon."
 )
+_LATE = (
+    "its timeline was turned on after a network had loaded, so the first inferences may be missing. "
+    "m_TimelineEnabled records them all."
+)
+_SHARED = "it numbers its records along with another runtime, so its drops show only while both send a timeline."
 
 
 def summarize(path: Path, progress: Progress = lambda _: None) -> Summary:
@@ -50,12 +55,19 @@ def document(summary: Summary) -> Document:
         "losses": [_loss(loss, summary) for loss in summary.losses.values()],
         "notes": _notes(summary, runtimes),
         "runtimes": runtimes,
-        "counters": [_counter(counter) for counter in summary.counters.values()],
+        "counters": [_counter(counter) for counter in _by_category(summary)],
     }
 
 
 def by_total(rows: list[RowSummary]) -> list[RowSummary]:
     return sorted(rows, key=lambda row: -row.durations.total)
+
+
+def _by_category(summary: Summary) -> list[CounterSummary]:
+    groups: dict[str, list[CounterSummary]] = {}
+    for counter, each in summary.counters.items():
+        groups.setdefault(counter.category, []).append(each)
+    return [each for group in groups.values() for each in group]
 
 
 def _figures(values: Distribution) -> Document:
@@ -136,7 +148,8 @@ def _counter(summary: CounterSummary) -> Document:
     if counter.absolute:
         figures["last"] = summary.last
     else:
-        figures = {"total": summary.total} | {f"{key}_per_s": value for key, value in figures.items()}
+        totals = {"total": summary.total, "total_in_capture": summary.total - summary.earlier}
+        figures = totals | {f"{key}_per_s": value for key, value in figures.items()}
     finite = {key: value if math.isfinite(value) else None for key, value in figures.items()}
     return {**counter.describe(), "title": counter.title, "samples": summary.samples, **finite}
 
@@ -145,8 +158,9 @@ def _loss(loss: LossSummary, summary: Summary) -> Document:
     amounts = [format_size(loss.bytes)] if loss.bytes else []
     amounts += [plural(n, noun) for n, noun in ((loss.packets, "packet"), (loss.spans, "span")) if n]
     if loss.records and loss.runtime:
-        share = loss.records / (loss.records + summary.runtimes[loss.runtime.id].records)
-        amounts.append(f"{plural(loss.records, 'record')}, {share:.2%} of its timeline")
+        amounts.append(plural(loss.records, "record"))
+        if not (runtime := summary.runtimes[loss.runtime.id]).shared_guids:
+            amounts.append(f"{loss.records / (loss.records + runtime.records):.2%} of its timeline")
     if loss.places > 1 and loss.culprit is not Culprit.FILE:
         amounts.append(f"in {loss.places:,} places")
     message = (f"{loss.runtime.name}: " if loss.runtime else "") + loss.cause
@@ -163,12 +177,18 @@ def _notes(summary: Summary, runtimes: list[Document]) -> list[str]:
     notes = [f"{refusal.backend}: {refusal.reason}." for refusal in summary.refusals]
     for runtime, source in zip(runtimes, summary.runtimes.values(), strict=True):
         if any(layer["name"] is None for network in runtime["networks"] for layer in network["layers"]):
-            notes.append(f"{runtime['name']}: {_UNKNOWN_LAYERS}")
+            notes.append(f"{runtime['name']}: {UNKNOWN_LAYERS}")
+        elif source.activated_late and not source.older_than_capture:
+            notes.append(f"{runtime['name']}: {_LATE}")
         if source.shared_guids and source.records:
-            notes.append(
-                f"{runtime['name']}: it shares its GUIDs with another runtime, so its drops cannot be counted."
-            )
+            notes.append(f"{runtime['name']}: {_SHARED}")
     if not any(runtime.networks or runtime.entities for runtime in summary.runtimes.values()):
-        flowed = any(runtime.records for runtime in summary.runtimes.values())
-        notes.append("A timeline was on, but nothing finished in this capture." if flowed else NO_TIMELINE)
+        notes.append(why_empty(summary))
     return notes
+
+
+def why_empty(summary: Summary) -> str:
+    if any(loss.culprit is Culprit.FILE for loss in summary.losses.values()):
+        return "No inference comes before the damage in this file."
+    flowed = any(runtime.records for runtime in summary.runtimes.values())
+    return "A timeline was on, but nothing finished in this capture." if flowed else NO_TIMELINE

@@ -43,6 +43,8 @@ class RuntimeSummary:
     unfinished: tuple[int, int] = (0, 0)
     records: int = 0
     shared_guids: bool = False
+    activated_late: bool = False
+    older_than_capture: bool = False
 
 
 @dataclass(slots=True)
@@ -51,6 +53,7 @@ class CounterSummary:
     series: Series | None  # of a delta's rate, or of an absolute value
     samples: int = 0
     total: float = 0
+    earlier: float = 0  # the part of the total that was counted before the capture began
     last: float = 0
     least: float = math.inf
     greatest: float = -math.inf
@@ -91,6 +94,7 @@ class Summary:
         self.replay: x.ReplayEnd | None = None
         self.start_ns: int | None = None
         self.end_ns: int | None = None
+        self._clocks = 0  # the daemon greets with one, and the next answers the recorder's request
         for finding in findings:
             self._add(finding)
 
@@ -100,21 +104,26 @@ class Summary:
                 if (summary := self.counters.get(counter)) is None:
                     series = Series() if len(self.counters) < _MAX_PLOTTED_COUNTERS else None
                     summary = self.counters[counter] = CounterSummary(counter, series)
+                    owner = self.runtimes.get(counter.runtime_id or 0)
+                    if owner.older_than_capture if owner else self.clock:
+                        summary.earlier = finding.value
                 summary.add(finding)
                 if finding.interval_ns or self.clock is None:  # a first value may have been sampled long ago
                     self._extend(timestamp, timestamp)
             case Spans():
                 self._add_spans(self.runtimes[finding.runtime.id], finding)
             case x.RuntimeInfo():
-                self.runtimes.setdefault(finding.id, RuntimeSummary(finding)).info = finding
+                new = RuntimeSummary(finding, older_than_capture=self._clocks == 1)
+                self.runtimes.setdefault(finding.id, new).info = finding
             case Closing():
                 runtime = self.runtimes[finding.runtime.id]
                 runtime.unfinished = finding.unfinished_inferences, finding.unfinished_layers
+                runtime.activated_late = bool(finding.names.structure.last_late_link)
                 runtime.records, runtime.shared_guids = finding.records, finding.shared_guids
             case Loss():
                 self._add_loss(finding)
             case x.Clock():
-                self.clock = finding
+                self.clock, self._clocks = finding, self._clocks + 1
                 self._extend(finding.monotonic_ns, finding.monotonic_ns)
             case x.Refusal() if finding.reason:
                 self.refusals[finding] = None

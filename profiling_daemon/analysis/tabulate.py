@@ -25,6 +25,12 @@ class Grid:
     rows: list[list[str | Share]] = field(default_factory=list)
 
 
+def runtime_details(runtime: Document, report: Document) -> str:
+    """Runtimes of one process differ only in their names."""
+    twins = sum(other["pid"] == runtime["pid"] for other in report["runtimes"]) > 1
+    return f"pid {runtime['pid']}, {runtime['software']}" + f", as {runtime['name']}" * twins
+
+
 def runtime_line(runtime: Document) -> str:
     parts = []
     if last := runtime["last_inference"]:
@@ -80,14 +86,16 @@ def entities(runtime: Document) -> Grid:
 
 
 def counters(report: Document) -> Grid:
-    grid = Grid(["Category", "Counter", ">Total", ">Mean", ">Max"])
+    """A first delta holds everything so far, so a total may reach back before the capture."""
+    earlier = any(counter.get("total") != counter.get("total_in_capture") for counter in report["counters"])
+    totals = {"total_in_capture": ">In capture", "total": ">So far"} if earlier else {"total": ">Total"}
+    grid = Grid(["Category", "Counter", *totals.values(), ">Mean", ">Max"])
     for counter in report["counters"]:
-        units, absolute = counter["units"], counter["kind"] == "absolute"
-        show, suffix = (format_value, "") if absolute else (format_rate, "_per_s")
-        levels = [counter[key + suffix] for key in ("mean", "max")]
-        total = "" if absolute or counter["total"] is None else format_value(counter["total"], units)
-        shown = ["" if level is None else show(level, units) for level in levels]
-        grid.rows.append([counter["category"], counter["title"], total, *shown])
+        units = counter["units"]
+        show, suffix = (format_value, "") if counter["kind"] == "absolute" else (format_rate, "_per_s")
+        texts = ["" if counter.get(key) is None else format_value(counter[key], units) for key in totals]
+        texts += ["" if (level := counter[key + suffix]) is None else show(level, units) for key in ("mean", "max")]
+        grid.rows.append([counter["category"], counter["title"], *texts])
     return grid
 
 

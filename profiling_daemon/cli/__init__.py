@@ -1,5 +1,6 @@
 """The command line: arguments and presentation. Each command imports what it needs when it runs."""
 
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -7,24 +8,38 @@ from types import FrameType
 
 
 def main() -> None:
-    from profiling_daemon.cli.app import app
+    def command() -> None:
+        from profiling_daemon.cli.app import app
 
-    guarded(lambda: app(prog_name="profiling-daemon"))
+        app(prog_name="profiling-daemon")
+
+    guarded(command)
 
 
 def guarded(command: Callable[[], object]) -> None:
     """A signal unwinds the command, and an expected error ends it with one line."""
-    from profiling_daemon.cli.text import say
+    from profiling_daemon.cli.text import say, silence_stdout
     from profiling_daemon.errors import ProfilingError
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _unwind)
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        command()
+        try:
+            command()
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except ProfilingError as error:
         say(f"error: {error}")
+        sys.exit(1)
+    except OSError as error:  # such as a full disk behind stdout
+        silence_stdout()
+        if not isinstance(error, BrokenPipeError):
+            say(f"error: {error}")
         sys.exit(1)
 
 

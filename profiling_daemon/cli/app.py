@@ -228,6 +228,10 @@ def export(
     force: Force = False,
 ) -> None:
     """Convert a capture for Perfetto, a spreadsheet or a query engine."""
+    if str(output) == "-":
+        raise typer.BadParameter("for standard output, give -o /dev/stdout")
+    if output.suffix.lower() == ".json" and not format:
+        raise typer.BadParameter("no export is JSON. End OUT in .pftrace, .csv or .parquet, or see `report --json`")
     from profiling_daemon.cli import export
 
     by_suffix = {".csv": Format.CSV, ".parquet": Format.PARQUET}.get(output.suffix.lower(), Format.PERFETTO)
@@ -288,8 +292,9 @@ def demo(
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="DIR", help="For the files. By default a temporary one.")
     ] = None,
+    force: Force = False,
 ) -> None:
     """Take a tour that needs no Arm NN."""
     from profiling_daemon.cli import demo
 
-    demo.demo(duration, output)
+    demo.demo(duration, output, force)

@@ -44,6 +44,10 @@ def _make(directory: Path, hosts: list[str], client: str | None, days: int, forc
     names = [_host_name(host) for host in hosts]
     wanted = [("server", hosts[0].strip("[]").replace(":", "-").lstrip("-"))] if hosts else []
     wanted += [("client", client or "client")] if client or first_run else []
+    if len({name for _, name in wanted}) < len(wanted):
+        raise ProfilingError(
+            f"a host and a client cannot both be called {wanted[0][1]!r}; name the client with --client"
+        )
     for role, name in wanted:
         if not _NAME.fullmatch(name):
             raise ProfilingError(f"{name!r} cannot name a {role}: use letters, digits, dots and hyphens")

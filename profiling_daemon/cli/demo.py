@@ -13,6 +13,7 @@ from profiling_daemon.analysis.report import document
 from profiling_daemon.cli import export, loop, report
 from profiling_daemon.cli.launch import open_or_start
 from profiling_daemon.cli.watch import Board, line_printer
+from profiling_daemon.client.capture import check_free
 from profiling_daemon.client.recorder import Recorder
 from profiling_daemon.errors import ProfilingError
 from protocol.extension import Scope
@@ -20,13 +21,15 @@ from protocol.extension import Scope
 _COUNTERS = ("Frames", "Brightness", "CPU *", "Resident memory", "Memory used")
 
 
-def demo(duration: float, output: Path | None) -> None:
+def demo(duration: float, output: Path | None, force: bool) -> None:
     directory = output or Path(tempfile.mkdtemp(prefix="profiling-daemon-demo-"))
     try:
         directory.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ProfilingError(f"cannot make {directory}: {error.strerror}") from None
     capture, trace = directory / "demo.capture", directory / "demo.pftrace"
+    for path in (capture, trace):
+        check_free(path, force)
     print("A Python camera pipeline is running. These are its counters and the machine's, live from the daemon:\n")
     with tempfile.TemporaryDirectory(prefix="profiling-daemon-") as sockets:
         clients, runtimes = (Address("unix", f"{sockets}/{name}") for name in ("clients", "runtimes"))

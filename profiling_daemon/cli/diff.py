@@ -4,14 +4,19 @@ import json
 from pathlib import Path
 
 from profiling_daemon.analysis.compare import FEWEST_EXECUTIONS, compare
-from profiling_daemon.analysis.report import NO_TIMELINE, Document, document
+from profiling_daemon.analysis.report import Document, document, why_empty
 from profiling_daemon.cli.report import read, warn_of_losses
 from profiling_daemon.cli.tables import cell, console, table
+from profiling_daemon.cli.text import say
 from profiling_daemon.errors import ProfilingError
 from profiling_daemon.quantities import format_duration
 
 REGRESSION = 3
-_VERDICTS = {"same": "within noise", "unjudged": "too few to judge"}
+_INCONCLUSIVE = (
+    "warning: a median grew past the threshold, but the runs are too short or too noisy to show that this is real. "
+    "Record longer ones, on a quiet machine"
+)
+_VERDICTS = {"same": "within noise", "unjudged": "too few to judge", "unnamed": "not among the other's named layers"}
 
 
 def diff(old: Path, new: Path, threshold: float | None, as_json: bool) -> int:
@@ -19,7 +24,7 @@ def diff(old: Path, new: Path, threshold: float | None, as_json: bool) -> int:
     for path, summary in zip((old, new), summaries, strict=True):
         warn_of_losses(document(summary), f"{path}: ")
         if not any(runtime.networks for runtime in summary.runtimes.values()):
-            raise ProfilingError(f"{path} has no inferences to compare. {NO_TIMELINE}")
+            raise ProfilingError(f"{path} has no inferences to compare. {why_empty(summary)}")
     result = compare(summaries[0], summaries[1], threshold)
     if as_json:
         print(json.dumps(result, indent=2))
@@ -27,6 +32,8 @@ def diff(old: Path, new: Path, threshold: float | None, as_json: bool) -> int:
         _show(result)
     if threshold is not None and not result["judged"]:  # a gate that cannot fail must not pass
         raise ProfilingError(f"nothing could be judged: that takes {FEWEST_EXECUTIONS} inferences of a network in both")
+    if result["inconclusive"] and not result["regression"]:
+        say(_INCONCLUSIVE)
     return REGRESSION if result["regression"] else 0
 
 
@@ -43,5 +50,7 @@ def _row(row: Document) -> list[object]:
     old, new = ("" if row[key] is None else format_duration(row[key]) for key in ("old_p50_ns", "new_p50_ns"))
     change = "" if row["change"] is None else f"{row['change']:+.1%}"
     noise = "" if row["noise_ns"] is None else f"±{format_duration(row['noise_ns'])}"
-    verdict = cell("REGRESSION", "bold red") if row["regression"] else _VERDICTS.get(row["status"], row["status"])
+    verdict: object = _VERDICTS.get(row["status"], row["status"])
+    if row["regression"] or row["inconclusive"]:
+        verdict = cell("REGRESSION", "bold red") if row["regression"] else cell(f"INCONCLUSIVE: {verdict}", "yellow")
     return [row["name"], old, new, change, noise, verdict]

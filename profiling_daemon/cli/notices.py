@@ -28,4 +28,8 @@ def mention_unmatched(link: Link, patterns: tuple[str, ...], tell: Callable[[str
     for pattern in patterns:
         matches = matcher([pattern])
         if not any(matches(counter.category, counter.name) for counter in counters):
-            tell(f"no counter matches {pattern!r} yet; waiting for one. `profiling-daemon counters` lists them")
+            part = pattern.partition(" [")[0]  # a core or a device is shown in brackets, and is no part of the name
+            loosely = matcher([f"*{part}*"])
+            close = any(loosely(counter.category, counter.name) for counter in counters)
+            advice = f"Did you mean {f'*{part}*'!r}?" if close else "`profiling-daemon counters` lists them"
+            tell(f"no counter matches {pattern!r} yet; waiting for one. {advice}")

@@ -44,9 +44,11 @@ async def past(recorder: Recorder, seconds: float) -> list[str]:
         end = await recorder.replay(seconds)
     messages = [_saved(recorder)]
     if not end.timeline_bytes:
+        whose = f" of pid {recorder.scope.pid}" if recorder.scope.pid else ""
         messages.append(
-            f"no timeline flowed in the last {format_duration(seconds * 1e9)}. Turn one on with `record --timeline` or "
-            "`top`, or in the program: m_TimelineEnabled for Arm NN, Runtime(timeline=True) for Python"
+            f"no timeline{whose} flowed in the last {format_duration(seconds * 1e9)}. "
+            "Turn one on with `record --timeline` or `top`, "
+            "or in the program: m_TimelineEnabled for Arm NN, Runtime(timeline=True) for Python"
         )
     elif end.covered_ns < round(seconds * 1e9):
         messages.append(

@@ -48,7 +48,7 @@ def warn_of_losses(result: Document, prefix: str = "") -> None:
 def show(result: Document, counters: bool = True) -> None:
     out = console()
     for runtime in result["runtimes"]:
-        out.print(cell(f"{runtime['process']} (pid {runtime['pid']}, {runtime['software']})", "bold underline"))
+        out.print(cell(f"{runtime['process']} ({tabulate.runtime_details(runtime, result)})", "bold underline"))
         if line := tabulate.runtime_line(runtime):
             out.print(line)
         out.line()
@@ -68,7 +68,7 @@ def show(result: Document, counters: bool = True) -> None:
 
 def _print(out: Console, grid: tabulate.Grid) -> None:
     if grid.rows:
-        width = 16 if out.width >= _WIDE else 5
+        width = 0 if out.options.ascii_only else 16 if out.width >= _WIDE else 5
         rows = ([share_bar(c, width) if isinstance(c, tabulate.Share) else c for c in row] for row in grid.rows)
         out.print(table(grid.headers, rows))
         out.line()

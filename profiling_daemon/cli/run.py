@@ -20,7 +20,8 @@ from profiling_daemon.address import (
 from profiling_daemon.cli import loop
 from profiling_daemon.cli.launch import open_or_start
 from profiling_daemon.cli.notices import notice
-from profiling_daemon.cli.text import say
+from profiling_daemon.cli.output import drafted
+from profiling_daemon.cli.text import say, silence_stdout
 from profiling_daemon.client.events import Event
 from profiling_daemon.client.recorder import Recorder
 from profiling_daemon.errors import CaptureError, ProfilingError
@@ -35,20 +36,38 @@ _NO_RUNTIME = (
 )
 
 
+class _NotStartedError(ProfilingError):
+    def __init__(self, program: str, cause: str | None, status: int) -> None:
+        super().__init__(f"cannot run {program}: {cause}")
+        self.status = status
+
+
 def run(command: list[str], output: Path | None, force: bool, address: Address | None, tls: Path | None) -> int:
-    if not shutil.which(command[0]):
-        exists = "/" in command[0] and os.path.exists(command[0])
-        say(f"error: cannot run {command[0]}: {'it is not executable' if exists else 'there is no such program'}")
-        return _NOT_EXECUTABLE if exists else _NOT_FOUND
     with tempfile.TemporaryDirectory(prefix="profiling-daemon-") as scratch:
         path = output or Path(scratch, "run.capture")
-        recorder = Recorder(path, force, address, tls, Scope(os.getpid(), descendants=True))
-        status = loop.run(_record(recorder, address or user_address(), command))
+        try:
+            status = loop.run(_record(command, path, force, address, tls))
+        except _NotStartedError as error:
+            say(f"error: {error}")
+            return error.status
         if path.is_file():
-            _report(path)
-    if output:
-        say(f"saved {output}")
+            try:
+                _report(path)
+            except BrokenPipeError:
+                silence_stdout()
+            if output:
+                say(f"saved {output}")
+        else:
+            say(f"there is no report, since {output} cannot be read back")
     return status
+
+
+def _find(program: str) -> Path:
+    if found := shutil.which(program):
+        return Path(found)
+    if "/" in program and os.path.exists(program):
+        raise _NotStartedError(program, "it is not executable", _NOT_EXECUTABLE)
+    raise _NotStartedError(program, "there is no such program", _NOT_FOUND)
 
 
 def _report(path: Path) -> None:
@@ -65,8 +84,8 @@ def _report(path: Path) -> None:
     return show(result)
 
 
-async def _record(recorder: Recorder, address: Address, command: list[str]) -> int:
-    link = recorder.link
+async def _record(command: list[str], path: Path, force: bool, address: Address | None, tls: Path | None) -> int:
+    """The file takes its name only once the program has started, so that a failure replaces nothing."""
 
     def tell(event: Event) -> None:
         if not isinstance(event, Refusal) and (message := notice(link, event)):  # the report has the refusals
@@ -76,16 +95,23 @@ async def _record(recorder: Recorder, address: Address, command: list[str]) -> i
         runtime_socket = runtime_address()
     except ValueError as error:
         raise ProfilingError(f"{RUNTIME_VARIABLE}: {error}") from None
-    await open_or_start(link, address, runtime_socket)
     program = None
     try:
-        async with recorder:
-            await recorder.begin((), _PERIOD, activate=True)
-            environment = {**os.environ, TIMELINE_VARIABLE: "1"}
-            if str(runtime_socket) not in (sockets := (await link.status())["runtime_sockets"]):
-                environment.setdefault(RUNTIME_VARIABLE, sockets[0])
-            program = _Program(command, environment)
+        async with contextlib.AsyncExitStack() as stack:
+            with drafted(path, force, [_find(command[0]), *map(Path, command[1:])]) as draft:
+                recorder = Recorder(draft, True, address, tls, Scope(os.getpid(), descendants=True))
+                link = recorder.link
+                await open_or_start(link, address or user_address(), runtime_socket)
+                await stack.enter_async_context(recorder)
+                await recorder.begin((), _PERIOD, activate=True)
+                environment = {**os.environ, TIMELINE_VARIABLE: "1"}
+                if str(runtime_socket) not in (sockets := (await link.status())["runtime_sockets"]):
+                    environment.setdefault(RUNTIME_VARIABLE, sockets[0])
+                program = _Program(command, environment)
+            recorder.writer.path = path
             await recorder.follow(program.ended, tell)
+            for info in link.decoder.runtimes.values():
+                say(f"warning: {info.process} (pid {info.pid}) is still running, and is recorded no further")
     except CaptureError as error:
         if program is None:
             raise
@@ -102,7 +128,7 @@ class _Program:
         try:
             self._process = subprocess.Popen(command, env=environment, close_fds=False)
         except OSError as error:
-            raise ProfilingError(f"cannot run {command[0]}: {error.strerror}") from None
+            raise _NotStartedError(command[0], error.strerror, _NOT_EXECUTABLE) from None
         running = asyncio.get_running_loop()
         for number in loop.stop_signals():
             running.add_signal_handler(number, self._forward, number)

@@ -37,7 +37,7 @@ async def status(address: Address | None, tls: Path | None, as_json: bool) -> No
     headline = f"profiling-daemon {document['version']} at {link.address}: pid {document['pid']}, {keeper}"
     out.print(cell(f"{headline}, up {format_duration(document['uptime_s'] * 1e9)}"), end="\n\n")
     if document["runtimes"]:
-        headers = ["Runtime", "Software", "State", "Timeline", ">Counters", ">Received", ">Discarded", ">Malformed"]
+        headers = ["Process", ">Pid", "State", "Timeline", ">Counters", ">Received"]
         out.print(table(headers, map(_runtime_row, document["runtimes"])))
     else:
         out.print(cell(f"No runtimes on {', '.join(document['runtime_sockets'])}. {HOW_TO_CONNECT}"))
@@ -49,6 +49,10 @@ async def status(address: Address | None, tls: Path | None, as_json: bool) -> No
     for item in document["runtimes"] + document["backends"]:
         if item["reason"]:
             out.print(cell(f"{item['name']}: {item['reason']}", "yellow"))
+    for item in document["runtimes"]:
+        if item["discarded_bytes"] or item["malformed_packets"]:
+            malformed = plural(item["malformed_packets"], "malformed packet")
+            out.print(cell(f"{item['name']}: {format_size(item['discarded_bytes'])} discarded, {malformed}", "yellow"))
     out.print(
         f"Since the start: {format_size(totals['received_bytes'])} received, "
         f"{format_size(totals['discarded_bytes'])} discarded, "
@@ -60,9 +64,8 @@ async def status(address: Address | None, tls: Path | None, as_json: bool) -> No
 
 def _runtime_row(runtime: dict[str, Any]) -> list[object]:
     timeline = f"on ({runtime['timeline']})" if runtime["timeline"] else "off"
-    sizes = [format_size(runtime[key]) for key in ("received_bytes", "discarded_bytes")]
-    texts = [runtime[key] for key in ("name", "software", "state")]
-    return [*texts, timeline, runtime["counters"], *sizes, runtime["malformed_packets"]]
+    texts = [runtime[key] for key in ("process", "pid", "state")]
+    return [*texts, timeline, runtime["counters"], format_size(runtime["received_bytes"])]
 
 
 def _client_row(client: dict[str, Any]) -> list[object]:

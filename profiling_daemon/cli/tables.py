@@ -14,8 +14,15 @@ from profiling_daemon.cli.text import printable
 _PIPED_WIDTH = 1000  # a file or a pipe gets whole lines
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit, with a status of its own."""
+        self.quiet = True
+        raise BrokenPipeError
+
+
 def console() -> Console:
-    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
+    return _Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
 
 
 def cell(value: object, style: str = "") -> Text:

@@ -1,6 +1,7 @@
 """Other programs' names, made safe for a terminal."""
 
 import contextlib
+import os
 import sys
 
 
@@ -13,3 +14,8 @@ def say(message: str) -> None:
     """One line on stderr, unless the terminal has gone."""
     with contextlib.suppress(OSError):
         print(printable(message), file=sys.stderr, flush=True)
+
+
+def silence_stdout() -> None:
+    """What it still holds would fail again at exit, with a traceback."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-import sys
+import os
 import time
 from pathlib import Path
 from typing import ClassVar
@@ -258,8 +258,8 @@ class Top(App[None]):
 
 
 async def top(address: Address | None, tls: Path | None, period: float) -> None:
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        raise ProfilingError("top needs a terminal. Over ssh, add -t; for a pipe or a file, use `watch`")
+    if not all(os.isatty(fd) for fd in range(3)):
+        raise ProfilingError("top needs a terminal, on stderr too. Over ssh, add -t; for a pipe or a file, use `watch`")
     async with Link(address, tls) as link:
         stop, app = loop.stop_event(), Top(link, tls, period)
         leaving = asyncio.create_task(stop.wait())

@@ -44,6 +44,19 @@ def test_equal_runs_pass_the_gate_however_noisy(capture, wander):
     assert not any(compare(old, new, 0.05)["regression"] for old, new in itertools.permutations(runs, 2))
 
 
+@pytest.mark.parametrize("options", [{"wander": 1.0}, {"count": 4}], ids=["noisy", "short"])
+def test_a_slowdown_that_cannot_be_proved_is_not_passed_in_silence(capture, options):
+    old, new = summarize(capture(BASE, **options)), summarize(capture({"conv": 4_000_000}, **options))
+    result = compare(old, new, 0.1)
+    assert (result["regression"], result["inconclusive"]) == (False, True)
+    assert "INCONCLUSIVE" in cli("diff", "run-0", "run-1", "--fail-over", "10%", status=int("count" in options)).stdout
+
+
+def test_layers_without_names_are_not_called_removed():
+    [network] = cli_json("diff", RECORDINGS / "conv.pipe", RECORDINGS / "late-ack.pipe")["networks"]
+    assert {layer["status"] for layer in network["layers"]} == {"unnamed"}
+
+
 def test_a_layer_too_small_to_matter_does_not_fail_the_gate(capture):
     cli("diff", capture(BASE), capture(BASE | {"tiny": 2000}), "--fail-over", "10%")
 

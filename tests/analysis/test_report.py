@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 
 import protocol as p
 from profiling_daemon.analysis.analyzer import Analyzer
+from profiling_daemon.analysis.holes import SharedHoles
 from profiling_daemon.analysis.report import NO_TIMELINE, document
 from profiling_daemon.analysis.statistics import Distribution
 from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.client.stream import Decoder
+from protocol import extension as x
 from tests.peers import packets_of
 from tests.recorded import EXPECTED, RECORDINGS
 from tests.reports import inference_count, layer_counts, networks, record, report_of, stop
@@ -123,6 +125,35 @@ def test_a_hole_in_the_guids_is_counted_exactly():
     del packets[4]
     [loss] = report_of_packets(packets)["losses"]
     assert (loss["source"], loss["places"], loss["records"]) == ("runtime", 1, 5 * 71)
+
+
+@given(st.lists(st.integers(0, 3), max_size=200), st.data())
+def test_runtimes_that_share_guids_lose_what_none_of_them_sent(senders, data):
+    """GUID k was sent by runtime `senders[k]`, or lost if that is 3."""
+    senders, shared, waiting = [0, 1, 2, *senders, 0, 1, 2], SharedHoles(), {}
+    for runtime in range(3):
+        shared.join(runtime)
+        sent = [guid for guid, sender in enumerate(senders) if sender == runtime]
+        waiting[runtime] = [(after, 0, after - before - 1) for before, after in itertools.pairwise(sent)]
+    lost = []
+    for runtime in data.draw(st.permutations([runtime for runtime, holes in waiting.items() for _ in holes])):
+        if (hole := waiting[runtime].pop(0))[2]:
+            lost += [g for past, _, size in shared.common(runtime, np.array([hole])) for g in range(past - size, past)]
+    assert sorted(lost) == [guid for guid, sender in enumerate(senders) if sender == 3]
+
+
+def test_totals_tell_what_was_counted_before_the_capture(daemon, fake, processes, raw):
+    old, client = fake("old"), raw(x.FollowCounters(10_000, ()))
+    old.selected(), old.count(100), client.read_until("old", 100)
+    recorder, new = record(processes), fake("new")
+    new.selected(), new.count(7), old.count(5)
+    totals = {c["name"]: (c.get("total"), c.get("total_in_capture")) for c in stop(recorder)["counters"]}
+    assert (totals["old"], totals["new"]) == ((105, 5), (7, 7))
+
+
+def test_a_late_activation_is_noted():
+    assert "the first inferences may be missing" in report_of(RECORDINGS / "conv-late.pipe")["notes"][0]
+    assert report_of(RECORDINGS / "conv.pipe")["notes"] == []
 
 
 def test_an_unfinished_inference_is_counted_apart():

@@ -82,8 +82,9 @@ def test_a_restarted_daemon_names_the_layers_of_a_program_that_never_paused(armn
     assert layer_counts(stop(recorder)) == dict.fromkeys(LAYERS, 15)
 
 
-def test_what_the_runtime_dropped_is_stated(armnn, classifier, processes):
-    recorder, program = record(processes), classifier(timeline=1)
+@pytest.mark.parametrize("runtimes", [1, 2])
+def test_what_the_runtime_dropped_is_stated(armnn, classifier, processes, runtimes):
+    recorder, program = record(processes), classifier(timeline=1, runtimes=runtimes)
     program.run(10)
     armnn.process.send_signal(signal.SIGSTOP)
     program.run(200)
@@ -92,8 +93,11 @@ def test_what_the_runtime_dropped_is_stated(armnn, classifier, processes):
     program.run(10)
     program.finish()
     report = stop(recorder)
-    assert 20 < inference_count(report) < 220
-    assert [loss["source"] for loss in report["losses"]] == ["runtime"]
+    assert 20 < inference_count(report) / runtimes < 220
+    assert {loss["source"] for loss in report["losses"]} == {"runtime"}
+    assert sum(loss["records"] for loss in report["losses"]) == pytest.approx(
+        71 * (220 * runtimes - inference_count(report)), abs=71 * runtimes
+    )
 
 
 def test_diff_gates_on_a_real_slowdown(armnn, classifier, processes):

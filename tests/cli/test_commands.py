@@ -52,6 +52,8 @@ def test_with_no_daemon_a_command_says_what_to_do(command):
         ("watch --connect localhost:1", "tcp:HOST:PORT"),
         ("diff a b --fail-over 0.1", "such as 10%"),
         ("record -o f --last 1s --timeline", "--last saves what has already flowed"),
+        ("export a -o b.json", "no export is JSON"),
+        ("export a -o -", "/dev/stdout"),
     ],
 )
 def test_wrong_usage_exits_2_with_advice(command, advice):
@@ -82,6 +84,18 @@ def test_a_closed_pipe_ends_a_command_quietly(daemon, processes):
         command.stdout.close()
         command.wait(TIMEOUT)
         assert command.err() == ""
+
+
+@pytest.mark.parametrize("args", [["report"], ["report", "--json"], ["dump"]], ids=" ".join)
+def test_a_full_or_closed_stdout_gives_no_traceback(args):
+    def redirected(how, status):
+        return cli(*args, RECORDINGS / "conv.pipe", prefix=["sh", "-c", f'"$@" {how}', "sh"], status=status).stderr
+
+    assert (redirected(">/dev/full", 1), redirected(">&-", 0)) == ("error: [Errno 28] No space left on device\n", "")
+
+
+def test_a_pattern_that_is_only_part_of_a_name_gets_a_suggestion(daemon):
+    assert "Did you mean '*CPU busy*'?" in cli("watch", "CPU busy [cpu 0]", "--duration", "10ms").stderr
 
 
 def test_long_work_shows_progress_on_a_terminal(home):
@@ -144,9 +158,33 @@ def test_run_of_a_missing_program_exits_as_a_shell_does():
     assert "no such program" in cli("run", "./nothing", status=127).stderr
 
 
+@pytest.mark.parametrize(("output", "status"), [("kept", 126), ("script", 1), ("input", 1)])
+def test_a_run_that_cannot_start_replaces_nothing(daemon, home, output, status):
+    for name in ("kept", "script", "input"):
+        (home / name).write_text("no interpreter is named")
+    (home / "script").chmod(0o755)
+    cli("run", "--force", "-o", output, "./script", "input", status=status)
+    assert ((home / output).read_text(), list(home.glob(".*"))) == ("no interpreter is named", [])
+
+
+def test_run_exits_as_the_program_did_though_nobody_reads_the_report(daemon, processes):
+    run = processes.cli("run", sys.executable, "-c", ONE_SPAN + "raise SystemExit(7)", stdout=subprocess.PIPE)
+    run.stdout.close()
+    assert (run.wait(TIMEOUT), run.err()) == (7, "")
+
+
+def test_run_names_a_child_that_outlives_the_recording(daemon, processes):
+    child = ONE_SPAN + "import signal; signal.pause()"
+    run = processes.cli("run", "sh", "-c", '"$0" -c "$1" & read line', sys.executable, child, stdin=subprocess.PIPE)
+    [runtime] = daemon.runtimes(1, state="profiled")
+    run.communicate("\n", TIMEOUT)
+    assert f"(pid {runtime['pid']}) is still running" in run.err()
+
+
 def test_the_demo_shows_counters_then_the_report_then_a_trace(processes, home):
     result = cli("demo", "--duration", "1500ms", "-o", "tour")
     assert 0 < result.stdout.index("_camera/Frames") < result.stdout.index("(between layers)")
     assert "tour/demo.pftrace" in result.stderr
     assert report_of(home / "tour/demo.capture")["complete"]
+    assert "--force" in cli("demo", "-o", "tour", status=1).stderr
     wait_until(lambda: not processes.descendants())
