@@ -27,7 +27,7 @@ class Grid:
 
 def runtime_details(runtime: Document, report: Document) -> str:
     """Runtimes of one process differ only in their names."""
-    twins = sum(other["pid"] == runtime["pid"] for other in report["runtimes"]) > 1
+    twins = any(other["pid"] == runtime["pid"] and other["name"] != runtime["name"] for other in report["runtimes"])
     return f"pid {runtime['pid']}, {runtime['software']}" + f", as {runtime['name']}" * twins
 
 

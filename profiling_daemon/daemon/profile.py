@@ -27,10 +27,10 @@ _DECIDING_SECONDS = 0.05  # if the application turned Arm NN's timeline on, it s
 _LINGERING_SECONDS = 5  # toggling a timeline is a risk, so its client gets this long to reconnect after a restart
 _CLOCK_CHECK_SECONDS = 0.1
 _MAX_TEXT = 128
-_OVERFLOWED = "its socket filled while no daemon was reading, so it will have dropped counter values"
+_OVERFLOWED = "the runtime's socket filled while no daemon was reading, so it will have dropped counter values"
 _UNFLUSHED = (
-    "it ended before it had flushed, as on SIGTERM, os._exit or the end of a `with Pool()` block, "
-    "so its last spans and counts may be missing"
+    "the program ended before it had flushed, so its last spans and counts may be missing. "
+    "SIGTERM, os._exit and the end of a `with Pool()` block do that, as does a flush of over 1 s"
 )
 
 

@@ -186,7 +186,7 @@ with runtime.span("last"):
     daemon.runtimes(1, timeline="application")
     program.communicate("\n", TIMEOUT)
     [loss] = stop(recorder)["losses"]
-    assert "it ended before it had flushed" in loss["message"]
+    assert "the program ended before it had flushed" in loss["message"]
 
 
 def test_spans_that_waited_in_the_socket_outlast_a_restart(daemon, home):
