@@ -66,8 +66,8 @@ def test_the_flight_recorder_does_not_keep_departed_runtimes_in_memory(daemon, f
             daemon.runtimes(0)
         return psutil.Process(daemon.process.pid).memory_info().rss
 
-    before = memory_after(30)
-    assert memory_after(100) - before < 50 * len(declared)
+    before = memory_after(60)  # until the garbage collector has found its level
+    assert memory_after(200) - before < 100 * len(declared)
 
 
 @pytest.mark.parametrize("words", [b"", b"GET / HTTP/1.1\r\n\r\n"])
