@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _WRITE_SIZE = 32 << 10
 _BEHIND_BYTES = 2 * _WRITE_SIZE
 _BATCH = 96  # spans: about one write, and a fraction of a millisecond of the interpreter's lock
+_BATCHES = 4  # between two looks at the host and the timers
 _INTRODUCTION_NS = 10**9  # a daemon that died may have taken the last one with it
 
 log = logging.getLogger("profiling_daemon")
@@ -91,10 +92,16 @@ class Connection:
                 self.session.handle(packet)
 
     def send(self) -> None:
-        """Writes what waits, and one more batch of spans."""
+        """Writes what waits, and some batches of spans. Beside a busy program each system call costs us 5 ms."""
         self._explain()
-        if not self._unsent and self._flowing:
-            self._encode_batch()
+        for _ in range(_BATCHES):
+            if not self._unsent and self._flowing:
+                self._encode_batch()
+            self._write_out()
+            if self._unsent or len(self._tracer.queue) < _BATCH:
+                return
+
+    def _write_out(self) -> None:
         was_behind = not self.ready
         while self._unsent:
             parts: list[bytes] = []
