@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 
 import protocol as p
 from benchmarks.harness import Row, alternate, cpu_seconds, medians
@@ -157,13 +157,16 @@ def slowdown(bench):
                 record(processes, *recording)
             return (1e6 / infer(bench, namespace, pause_us=0, **options),)
 
-    for size, count in ((32, 1000), (8, 10_000)):
+    for size, count in ((32, 400), (8, 5000)):
         run = functools.partial(side, size=size, inferences=count)
-        [plain], *profiled = medians(
+        [plain], *profiled = alternate(
             lambda run=run: run(None, profiling=0),
             lambda run=run: run(["--period", "10ms"]),
             lambda run=run: run(["--period", "100ms"], timeline=1),
+            runs=15,
         )
         for what, [each] in zip(("all counters at 10 ms", "its timeline"), profiled, strict=True):
             work = f"One inference of the example at {size}×{size}, recording {what}"
-            yield Row(work, f"{each:,.0f} µs", f"profiling off, {plain:,.0f} µs", each / plain)
+            low, ratio, high = quantiles(own / bare for own, bare in zip(each, plain, strict=True))
+            spread = f"{median(each):,.0f} µs (quartiles {low:.2f}× and {high:.2f}×)"
+            yield Row(work, spread, f"profiling off, {median(plain):,.0f} µs", ratio)

@@ -11,7 +11,7 @@ import protocol as p
 from benchmarks.harness import Row, cpu_seconds, medians, memory_mb
 from protocol import extension as x
 from protocol.codec import encode_capture
-from tests.peers import FakeRuntime, RawClient
+from tests.peers import FakeRuntime, RawClient, directory
 from tests.processes import Daemon
 
 CLIENTS, TICKS, PERIOD = 20, 500, 0.01
@@ -78,6 +78,23 @@ def crowd(bench):
         "≤ 12×",
         memory <= 12 * few_memory,
     )
+
+
+def declaring(bench):
+    declared = p.encode(directory(*(f"Counter {k}" for k in range(1000)), description="What it counts", units="frames"))
+
+    def side():
+        with bench.scene() as (processes, _):
+            daemon = Daemon(processes).start()
+            with FakeRuntime(processes.home / "runtimes") as runtime:
+                daemon.runtimes(1, state="profiled")
+                before = cpu_seconds(daemon.process.pid)
+                runtime.send(declared)
+                daemon.runtimes(1, counters=1000)
+                return (cpu_seconds(daemon.process.pid) - before,)
+
+    [[seconds]] = medians(side)
+    yield Row("Taking in a directory of 1,000 counters", f"{1000 * seconds:.0f} ms")
 
 
 def period(bench):

@@ -9,6 +9,7 @@ from viztracer import VizTracer
 from benchmarks.harness import Row, medians
 from profiling_daemon import Runtime
 from tests.processes import Daemon
+from tests.reports import inference_count, record, stop
 from tests.waiting import wait_until
 
 INFERENCES, LAYERS = 2000, 9  # fewer spans than the buffer holds, so that none is dropped instead of encoded
@@ -81,3 +82,22 @@ def spans(bench):
             f"≤ {most}×",
             own <= most * other,
         )
+
+
+def busy(bench):
+    """The sending thread needs the interpreter's lock, and this program gives it up only when made to."""
+
+    def side(seconds=3):
+        with bench.scene() as (processes, _):
+            Daemon(processes).start()
+            recorder = record(processes)
+            with Runtime(f"unix:{processes.home}/runtimes", timeline=True, buffer=1000) as runtime:
+                wait_until(lambda: runtime.connected)
+                end = time.monotonic() + seconds
+                while time.monotonic() < end:
+                    with runtime.span("detect"):
+                        pass
+            return (inference_count(stop(recorder)) / seconds,)
+
+    [[rate]] = medians(side)
+    yield Row("Spans delivered from a program that never waits", f"{rate:,.0f}/s")
