@@ -103,12 +103,13 @@ def period(bench):
             Daemon(processes).start()
             with RawClient(processes.home / "clients", x.FollowCounters(10_000, ("memory used",))) as client:
                 stamps = [client.expect(p.PeriodicCapture).timestamp for _ in range(1001)]
-        return (mean(after - before for before, after in itertools.pairwise(stamps)) / 1e6,)
+        periods = [(after - before) / 1e6 for before, after in itertools.pairwise(stamps)]
+        return mean(periods), max(periods)
 
-    [[milliseconds]] = medians(side, runs=3)
+    [[milliseconds, longest]] = medians(side)
     yield Row(
         "Mean of 1,000 periods of 10 ms",
-        f"{milliseconds:.4f} ms",
+        f"{milliseconds:.4f} ms (longest {longest:.1f} ms)",
         target="within 0.1%",
         met=abs(milliseconds - 10) <= 0.01,
     )

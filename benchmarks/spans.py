@@ -68,7 +68,7 @@ def spans(bench):
                 return cost(runtime.span, runtime.close)
 
         sides = lambda: ours(True), viztracer, opentelemetry, lambda: ours(False), lambda: cost(Empty)
-        heard, viz, otel, unheard, empty = medians(*sides, runs=9)
+        heard, viz, otel, unheard, empty = medians(*sides, runs=41)  # each is short, and so is noisy
     for work, own, name, other, most in (
         ("cost to the caller", heard[0], "VizTracer's `log_event`", viz[0], 0.5),
         ("with its encoding and sending", heard[1], "OpenTelemetry SDK", otel[1], 0.25),
