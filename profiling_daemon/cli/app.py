@@ -95,7 +95,7 @@ def counters(json: Json = False, connect: Connect = None, tls: Tls = None) -> No
 def watch(
     patterns: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PATTERN]...", help="Case-blind globs on `name` or `category/name`. By default all."),
+        typer.Argument(metavar="PATTERN", help="Case-blind globs on `name` or `category/name`. By default all."),
     ] = None,
     period: Period = default("1s"),
     duration: Duration = None,
@@ -119,7 +119,7 @@ def top(period: Period = default("1s"), connect: Connect = None, tls: Tls = None
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")],
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="The program and its arguments.")],
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="FILE", help="Keep the capture in this file.")
     ] = None,
