@@ -29,6 +29,7 @@ class _Timeline:
         self.source = x.Source(info.id)
         self.runs: list[TimelineRun] = []
         self.thread_id_size: int | None = None
+        self.is_armnn = info.software.startswith("Armnn")
         self.shared: SharedHoles | None = None
         self.latest_ns = 0
         self._order: ByteOrder = ">" if info.big_endian else "<"
@@ -99,7 +100,7 @@ class _Timeline:
             holes = self.shared.common(self.info.id, holes)
         if len(holes):
             subject = "a runtime of this process" if self.shared else "the runtime"
-            cause = f"{subject} {_DROPPED}" + _FAILED * self.info.software.startswith("Armnn")
+            cause = f"{subject} {_DROPPED}" + _FAILED * self.is_armnn
             yield Loss(Culprit.RUNTIME, cause, self.info, holes[:, 1].tolist(), records=sum(holes[:, 2].tolist()))
 
     def _guess(self, data: bytes, ends: Ints) -> int | None:
@@ -208,9 +209,9 @@ class Analyzer:
 
     def _meet(self, info: x.RuntimeInfo) -> None:
         if info.id not in self._timelines:
-            self._timelines[info.id] = _Timeline(info)
+            self._timelines[info.id] = new = _Timeline(info)
             same = [t for t in self._timelines.values() if (t.info.pid, t.info.software) == (info.pid, info.software)]
-            if len(same) > 1 and info.software.startswith("Armnn"):
+            if len(same) > 1 and new.is_armnn:
                 shared = SharedHoles()
                 for timeline in same:
                     timeline.shared = shared

@@ -97,7 +97,7 @@ def _compare(old: _Network | None, new: _Network | None, threshold: float | None
         each = layer.durations.count / wholes[1].durations.count if wholes[1] else 1
         least = _LEAST_IMPACT * (inferences["old_p50_ns"] or 0) / each
         change = _change(before.get(key), after.get(key), threshold, least)
-        lacking = None if key in before and key in after else old if key in after else new
+        lacking = {"added": old, "removed": new}.get(change["status"])
         if lacking and None in lacking.layer_names:
             change["status"] = "unnamed"
         layers.append({"name": key[0], "backend": layer.row.backend, **change})
@@ -119,15 +119,12 @@ def _change(old: RowSummary | None, new: RowSummary | None, threshold: float | N
         "regression": False,
         "inconclusive": False,
     }
+    if before is None or after is None:
+        return result
     spreads = [spread for row in (old, new) if row and (spread := noise(row.durations)) is not None]
-    if before is not None and after is not None and len(spreads) == 2:
+    if len(spreads) == 2:
         result["noise_ns"] = bound = round(_SIGMAS * math.hypot(*spreads))
         result["status"] = "same" if abs(after - before) <= bound else "slower" if after > before else "faster"
-    if (
-        threshold is not None
-        and before is not None
-        and after is not None
-        and after - before > max(threshold * before, least_ns)
-    ):
+    if threshold is not None and after - before > max(threshold * before, least_ns):
         result["regression" if result["status"] == "slower" else "inconclusive"] = True
     return result

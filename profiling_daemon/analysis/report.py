@@ -27,7 +27,7 @@ NO_TIMELINE = (
     "This capture has no timeline. Get one with `profiling-daemon run -- PROGRAM` or `record --timeline`, "
     "or set m_TimelineEnabled in the program."
 )
-UNKNOWN_LAYERS = (
+_UNKNOWN_LAYERS = (
     "some layers have no name, because their declarations were lost, cut short or never sent. Arm NN sends them all "
     "only if the program sets m_TimelineEnabled and starts after the daemon."
 )
@@ -177,7 +177,7 @@ def _notes(summary: Summary, runtimes: list[Document]) -> list[str]:
     notes = [f"{refusal.backend}: {refusal.reason}." for refusal in summary.refusals]
     for runtime, source in zip(runtimes, summary.runtimes.values(), strict=True):
         if any(layer["name"] is None for network in runtime["networks"] for layer in network["layers"]):
-            notes.append(f"{runtime['name']}: {UNKNOWN_LAYERS}")
+            notes.append(f"{runtime['name']}: {_UNKNOWN_LAYERS}")
         elif source.activated_late and not source.older_than_capture:
             notes.append(f"{runtime['name']}: {_LATE}")
         if source.shared_guids and source.records:

@@ -24,12 +24,13 @@ def notice(link: Link, event: Event) -> str | None:
 
 
 def mention_unmatched(link: Link, patterns: tuple[str, ...], tell: Callable[[str], None]) -> None:
-    counters = link.decoder.table.counters
-    for pattern in patterns:
+    def is_matched(pattern: str) -> bool:
         matches = matcher([pattern])
-        if not any(matches(counter.category, counter.name) for counter in counters):
+        return any(matches(counter.category, counter.name) for counter in link.decoder.table.counters)
+
+    for pattern in patterns:
+        if not is_matched(pattern):
             part = pattern.partition(" [")[0]  # a core or a device is shown in brackets, and is no part of the name
-            loosely = matcher([f"*{part}*"])
-            close = any(loosely(counter.category, counter.name) for counter in counters)
-            advice = f"Did you mean {f'*{part}*'!r}?" if close else "`profiling-daemon counters` lists them"
+            loose = f"*{part}*"
+            advice = f"Did you mean {loose!r}?" if is_matched(loose) else "`profiling-daemon counters` lists them"
             tell(f"no counter matches {pattern!r} yet; waiting for one. {advice}")

@@ -44,7 +44,7 @@ async def past(recorder: Recorder, seconds: float) -> list[str]:
         end = await recorder.replay(seconds)
     messages = [_saved(recorder)]
     if not end.timeline_bytes:
-        whose = f" of pid {recorder.scope.pid}" if recorder.scope.pid else ""
+        whose = f" of pid {pid}" if (pid := recorder.link.scope.pid) else ""
         messages.append(
             f"no timeline{whose} flowed in the last {format_duration(seconds * 1e9)}. "
             "Turn one on with `record --timeline` or `top`, "

@@ -42,7 +42,7 @@ class Link:
         self.hung_up = False  # in the last handshake, as a daemon does that is stopping
         self._addresses = candidates(address)
         self._tls = Path(directory) if (directory := tls or os.environ.get(TLS_VARIABLE)) else None
-        self._scope = scope or x.Scope()
+        self.scope = scope or x.Scope()
         self._reconnects = reconnect
         self._tap = tap
         self._streams: Streams | None = None
@@ -151,7 +151,7 @@ class Link:
 
     async def _shake_hands(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """We speak first, so that a TLS listener or a stranger hangs up at once instead of waiting for us."""
-        writer.write(b"".join(map(encode, [x.Hello(), self._scope, p.Acknowledgement()])))
+        writer.write(b"".join(map(encode, [x.Hello(), self.scope, p.Acknowledgement()])))
         while not self.decoder.greeted:
             if not (data := await _read(reader)):
                 self.hung_up = True

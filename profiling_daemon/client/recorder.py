@@ -22,7 +22,6 @@ class Recorder:
 
     def __init__(self, path: Path, force: bool, address: Address | None, tls: Path | None, scope: x.Scope) -> None:
         self.writer = CaptureWriter(path, force)
-        self.scope = scope
         self.link = Link(address, tls, scope, tap=self.writer.write)
 
     async def __aenter__(self) -> Self:

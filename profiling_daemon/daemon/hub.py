@@ -69,10 +69,9 @@ class Hub:
         return unique_name(identifier(name), self.service.backends)
 
     def admit(self, runtime: Runtime) -> None:
+        """Runtimes that were admitted and are now held count too, since they keep their memory."""
         limits = self.config.limits
-        users = [
-            other.uid for other in self.runtimes if other.profile and not other.plugin
-        ]  # held ones keep memory too
+        users = [other.uid for other in self.runtimes if other.profile and not other.plugin]
         if len(users) >= limits.runtimes and not runtime.plugin:
             raise ProfilingError(f"{len(users)} runtimes are connected already, which is limits.runtimes")
         if users.count(runtime.uid) >= limits.runtimes_per_user and not runtime.plugin:

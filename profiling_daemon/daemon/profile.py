@@ -49,7 +49,7 @@ class Profile:
         self._timers: dict[str, asyncio.Handle] = {}
         self._clock_checked = 0.0
         self._owes_goodbye = metadata.info == x.LIBRARY_INFO and not runtime.plugin
-        self._drops_silently = metadata.info == "ArmNN"
+        self._is_armnn = metadata.info == "ArmNN"
         pid, process = runtime.pid or metadata.pid, runtime.plugin or metadata.process[:_MAX_TEXT]
         info = x.RuntimeInfo(
             id=note.get("id") or hub.new_runtime_id(),
@@ -64,8 +64,8 @@ class Profile:
         self.feed = Feed(info, lineage, runtime.malformed)
         self.control = control = RuntimeControl(info.name, runtime.send, self._timeline_changed)
         control.timeline = Timeline(note.get("timeline", Timeline.UNTOUCHED))
-        control.undecided = metadata.info == "ArmNN"
-        control.fragile = control.undecided and not hub.config.counters_with_timeline
+        control.undecided = self._is_armnn
+        control.fragile = self._is_armnn and not hub.config.counters_with_timeline
         if metadata.info == x.LIBRARY_INFO:
             control.greeting.append(x.Hello())
             self.feed.clock.assume_ours()
@@ -142,7 +142,7 @@ class Profile:
 
     def check_backlog(self, captures: int, size: int) -> None:
         """One read held this many captures, of this mean size. Unlike timeline records, they have no numbers."""
-        if self._drops_silently and would_fill(captures, size):
+        if self._is_armnn and would_fill(captures, size):
             self._hub.report_gap(self.feed, _OVERFLOWED)
 
     def check_farewell(self) -> None:
