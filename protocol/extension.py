@@ -13,11 +13,21 @@ import construct as cs
 
 from protocol.errors import PeerError
 from protocol.fields import Fields, Schema, Typed, adapt, as_tuple
-from protocol.packets import Packet
+from protocol.packets import Metadata, Packet
 
 FAMILY = 32
 DAEMON_INFO = "profiling-daemon"  # `Metadata.info` of the daemon
 LIBRARY_INFO = "profiling-daemon runtime"  # and of the Python library, the only runtime that is sent this family
+
+
+# `run` gives the programs that it starts a token, which the Python library repeats in `Metadata.hardware`.
+RUN_TOKEN_PREFIX = "run="
+
+
+def run_tokens(metadata: Metadata) -> list[str]:
+    """The tokens of every `run` that a runtime says it was started under."""
+    words = metadata.hardware.split()
+    return [word.removeprefix(RUN_TOKEN_PREFIX) for word in words if word.startswith(RUN_TOKEN_PREFIX)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +41,7 @@ class Scope(Packet):
 
     pid: int = 0
     descendants: bool = False
+    run_token: str = ""  # a runtime that greets with this token is a descendant, even if its process is gone
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +96,7 @@ class RuntimeInfo(Packet):
     timeline: bool = False
     plugin: bool = False
     categories: tuple[str, ...] = ()
+    process_key: int = 0  # tells apart processes that have one pid, as in two containers; 0 if it is not known
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +154,18 @@ class OwnTimeline(Packet):
     """From the Python library: the application turned its timeline on, so no command turns it off."""
 
 
+@dataclass(frozen=True, slots=True)
+class Flushed(Packet):
+    """From the Python library: whether anything would be lost if its process were killed from now on."""
+
+    complete: bool
+
+
+def _appended(field: Schema, default: object) -> Schema:
+    """A field that an earlier release did not send."""
+    return adapt(cs.Optional(field), lambda value: default if value is None else value, lambda value: value)
+
+
 def _json_object(text: str) -> dict[str, Any]:
     try:
         document = json.loads(text)
@@ -157,7 +181,7 @@ def _schemas() -> dict[int, Typed]:
     strings = as_tuple(cs.PrefixedArray(f.u32, f.string))
     layouts: dict[int, tuple[type, dict[str, Schema]]] = {
         0: (Hello, {}),
-        1: (Scope, {"pid": f.u32, "descendants": cs.Flag}),
+        1: (Scope, {"pid": f.u32, "descendants": cs.Flag, "run_token": _appended(f.string, "")}),
         2: (FollowCounters, {"period_us": f.u32, "patterns": strings}),
         3: (FollowTimelines, {}),
         4: (StatusRequest, {}),
@@ -169,7 +193,7 @@ def _schemas() -> dict[int, Typed]:
             {"id": f.u64, "pid": f.u32}
             | dict.fromkeys(["name", "process", "software"], f.string)
             | dict.fromkeys(["big_endian", "timeline", "plugin"], cs.Flag)
-            | {"categories": strings},
+            | {"categories": strings, "process_key": _appended(f.u64, 0)},
         ),
         66: (RuntimeLeft, {"id": f.u64}),
         67: (Source, {"runtime": f.u64, "clock_offset_ns": f.i64, "remembered": cs.Flag}),
@@ -179,6 +203,7 @@ def _schemas() -> dict[int, Typed]:
         71: (ReplayEnd, {"covered_ns": f.u64, "timeline_bytes": f.u64}),
         72: (Goodbye, {"reason": f.string}),
         73: (OwnTimeline, {}),
+        74: (Flushed, {"complete": cs.Flag}),
     }
     return {FAMILY << 26 | number << 16: Typed(kind, cs.Struct(**fields)) for number, (kind, fields) in layouts.items()}
 

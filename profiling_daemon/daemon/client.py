@@ -1,6 +1,7 @@
 """One client's connection. To it, the daemon is an ordinary PIPE target that also speaks family 32."""
 
 import asyncio
+import dataclasses
 import os
 from typing import TYPE_CHECKING, Any, cast
 
@@ -79,6 +80,10 @@ class Client(asyncio.Protocol):
         self._hub.flush_soon(self, at_once=True)
 
     @property
+    def scope(self) -> x.Scope:
+        return self._scope
+
+    @property
     def ready(self) -> bool:
         """A client that is behind only on timelines still gets its values, queued among them."""
         return self.outbox.lasting_bytes < (_BEHIND_BYTES // 32 if self._paused else _BEHIND_BYTES)
@@ -100,9 +105,7 @@ class Client(asyncio.Protocol):
         if not self._scope.pid:
             return True
         lineage = feed.lineage if isinstance(feed, Feed) else None
-        if lineage is None:
-            return False
-        return self._scope.pid in (lineage.ancestors if self._scope.descendants else (lineage.pid,))
+        return lineage is not None and lineage.is_within(self._scope)
 
     def relay(self, feed: Feed, data: bytes, packets: int) -> None:
         self.outbox.put_timeline(feed, data, packets)
@@ -188,7 +191,7 @@ class Client(asyncio.Protocol):
             case Malformed():
                 self._complain(str(packet))
             case x.Scope() if not session:
-                self._scope = x.Scope(self._pid or packet.pid, True) if packet.descendants else packet
+                self._scope = dataclasses.replace(packet, pid=self._pid or packet.pid) if packet.descendants else packet
             case p.Acknowledgement() if not session:
                 self._attach()
             case p.Packet() if session and not isinstance(packet, x.Scope):

@@ -3,9 +3,9 @@
 import struct
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from profiling_daemon.daemon.clock import RuntimeClock
+from profiling_daemon.daemon.lineage import Lineage
 from protocol.codec import encode
 from protocol.errors import PeerError
 from protocol.extension import RuntimeInfo
@@ -19,14 +19,6 @@ from protocol.timeline import Link, decode_records, encode_record, guess_thread_
 _PACKETS_BEFORE_INFERENCE = 1024
 _PACKETS_AFTER_INFERENCE = 64
 _DECLARATION_OF_LAYER = b"layer\0\0\0"
-
-
-@dataclass(frozen=True, slots=True)
-class Lineage:
-    """What a client's scope is tested against."""
-
-    pid: int
-    ancestors: tuple[int, ...]
 
 
 class Feed:

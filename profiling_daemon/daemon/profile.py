@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from profiling_daemon.backends.process import ProcessContext, ancestors
 from profiling_daemon.daemon.control import RuntimeControl, Timeline
-from profiling_daemon.daemon.feed import Feed, Lineage
+from profiling_daemon.daemon.feed import Feed
 from profiling_daemon.daemon.journal import SLACK, note_entry, packet_entry
+from profiling_daemon.daemon.lineage import Lineage
 from profiling_daemon.daemon.runtime_socket import would_fill
 from profiling_daemon.errors import ProfilingError
 from profiling_daemon.service.backend import Backend
@@ -122,6 +123,8 @@ class Profile:
                 self.control.yield_timeline()
             case x.Goodbye():
                 self._owes_goodbye = False
+            case x.Flushed(complete):
+                self._owes_goodbye = not complete
             case x.Refusal(reason=reason):
                 self.control.own_refusal = reason[: 8 * _MAX_TEXT]
                 self.control.reconcile()

@@ -55,11 +55,11 @@ standard_packets = st.one_of(
 flag = st.booleans()
 extension_packets = st.one_of(
     st.sampled_from([x.Hello(), x.FollowTimelines(), x.StatusRequest(), x.SyncRequest(), x.OwnTimeline()]),
-    st.builds(x.Scope, u32, flag),
+    st.builds(x.Scope, u32, flag, text),
     st.builds(x.FollowCounters, u32, tuples(text)),
     st.builds(x.ReplayRequest, u64),
     st.builds(x.Clock, u64, u64, u64),
-    st.builds(x.RuntimeInfo, u64, u32, text, text, text, flag, flag, flag, tuples(text)),
+    st.builds(x.RuntimeInfo, u64, u32, text, text, text, flag, flag, flag, tuples(text), u64),
     st.builds(x.RuntimeLeft, u64),
     st.builds(x.Source, u64, st.integers(-(2**63), 2**63 - 1), flag),
     st.builds(x.Gap, u64, text, u64, u64),
@@ -67,6 +67,7 @@ extension_packets = st.one_of(
     st.builds(x.Status, st.dictionaries(text, u32, max_size=3)),
     st.builds(x.ReplayEnd, u64, u64),
     st.builds(x.Goodbye, text),
+    st.builds(x.Flushed, flag),
 )
 records = st.one_of(
     st.builds(p.Label, u64, text),
