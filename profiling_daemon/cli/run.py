@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from profiling_daemon.address import (
+    RUN_VARIABLE,
     RUNTIME_VARIABLE,
     TIMELINE_VARIABLE,
     Address,
@@ -96,15 +98,18 @@ async def _record(command: list[str], path: Path, force: bool, address: Address 
     except ValueError as error:
         raise ProfilingError(f"{RUNTIME_VARIABLE}: {error}") from None
     program = None
+    token = secrets.token_hex(8)
+    scope = Scope(os.getpid(), descendants=True, run_token=token)
     try:
         async with contextlib.AsyncExitStack() as stack:
             with drafted(path, force, [_find(command[0]), *map(Path, command[1:])]) as draft:
-                recorder = Recorder(draft, True, address, tls, Scope(os.getpid(), descendants=True))
+                recorder = Recorder(draft, True, address, tls, scope)
                 link = recorder.link
                 await open_or_start(link, address or user_address(), runtime_socket)
                 await stack.enter_async_context(recorder)
                 await recorder.begin((), _PERIOD, activate=True)
                 environment = {**os.environ, TIMELINE_VARIABLE: "1"}
+                environment[RUN_VARIABLE] = " ".join([*os.environ.get(RUN_VARIABLE, "").split(), token])
                 if str(runtime_socket) not in (sockets := (await link.status())["runtime_sockets"]):
                     environment.setdefault(RUNTIME_VARIABLE, sockets[0])
                 program = _Program(command, environment)
