@@ -1,12 +1,14 @@
 """The profiling service inside a program: one thread that samples its contexts and talks to the host."""
 
 import contextlib
+import os
 import select
 import time
 from collections import deque
 from collections.abc import Callable
 
 from profiling_daemon import __version__
+from profiling_daemon.address import RUN_VARIABLE
 from profiling_daemon.runtime.connection import Connection
 from profiling_daemon.runtime.sockets import OwnSocket, own_pair
 from profiling_daemon.runtime.spans import Tracer
@@ -14,18 +16,28 @@ from profiling_daemon.service.schedule import Schedule
 from profiling_daemon.service.service import ProfilingService
 from profiling_daemon.service.timeline import TimelineWriter
 from protocol.errors import PeerError
-from protocol.extension import LIBRARY_INFO
+from protocol.extension import LIBRARY_INFO, RUN_TOKEN_PREFIX
 from protocol.packets import Metadata
 
 _GATHERING_SECONDS = 0.02  # the application never wakes us for a span, since that would cost it a system call
 _MAX_CALLS = 65536  # that wait for the thread; so many means that a context is stuck
+_MAX_RUN_TOKENS = 16
+_MAX_RUN_TOKEN_SIZE = 64
+
+
+def _name_runs() -> str:
+    """Names the `run` commands around this process, so that they find it even if it is gone before the daemon looks."""
+    words = os.environ.get(RUN_VARIABLE, "").split()
+    tokens = [word for word in words if word.isascii() and len(word) <= _MAX_RUN_TOKEN_SIZE]
+    return " ".join(RUN_TOKEN_PREFIX + token for token in tokens[-_MAX_RUN_TOKENS:])
 
 
 class Agent:
     """`dispatch` may be called from any thread, and the rest only from the agent's own."""
 
     def __init__(self, pid: int, name: str, tracer: Tracer, timeline: TimelineWriter, always_on: bool) -> None:
-        self.metadata = Metadata(pid, name, LIBRARY_INFO, software=f"profiling-daemon {__version__}")
+        software = f"profiling-daemon {__version__}"
+        self.metadata = Metadata(pid, name, LIBRARY_INFO, hardware=_name_runs(), software=software)
         self.tracer = tracer
         self.always_on = always_on
         self.connection: Connection | None = None

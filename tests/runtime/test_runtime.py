@@ -286,3 +286,12 @@ def test_importing_it_loads_neither_numpy_nor_the_command_line():
     loaded = set(subprocess.check_output([sys.executable, "-c", source], text=True).split())
     assert "profiling_daemon.runtime.runtime" in loaded
     assert not loaded & {"numpy", "typer", "rich", "profiling_daemon.cli", "pyopencl", "onnxruntime"}
+
+
+def test_it_greets_with_the_tokens_of_the_runs_around_it(monkeypatch):
+    monkeypatch.setenv("PROFILING_DAEMON_RUN", f"outer {'x' * 20_000} \udc80 inner")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(TIMEOUT)
+        with Runtime(f"tcp:127.0.0.1:{server.getsockname()[1]}"), server.accept()[0] as sock:
+            metadata = next(p.Host().receive(sock.recv(4096)))
+    assert x.run_tokens(metadata) == ["outer", "inner"]
