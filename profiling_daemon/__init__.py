@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from profiling_daemon import private
+
 if TYPE_CHECKING:
     from profiling_daemon.client.client import Client, connect
     from profiling_daemon.client.events import Counter, Reconnected, Sample
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
     )
     from profiling_daemon.service.timeline import TimelineWriter
     from protocol.extension import Gap, Refusal, RuntimeInfo, RuntimeLeft
+
+private.install()
 
 __version__ = "0.1.0"
 
@@ -85,5 +89,5 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
-            return getattr(importlib.import_module(module, __name__), name)
+            return getattr(importlib.import_module(private.name_of(module), __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
