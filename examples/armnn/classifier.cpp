@@ -8,10 +8,16 @@
 #include <chrono>
 #include <iostream>
 #include <map>
+#include <memory>
+#include <stdexcept>
 #include <string>
 #include <thread>
+#include <typeinfo>
 #include <utility>
 #include <vector>
+
+// Debian 12's Arm NN 20.08 calls itself version 22, and Debian 13's 23.08 version 33.
+#define SINCE_23_08 (ARMNN_MAJOR_VERSION >= 33)
 
 using namespace armnn;
 
@@ -26,9 +32,22 @@ std::map<std::string, std::string> Options = {
     {"--interactive", "0"},   // 1: run as many inferences as each line of stdin says
     {"--capture-file", ""},   // Arm NN's own copy of what it sends
     {"--profiling", "1"},
+    {"--backend", "CpuRef"},  // or CpuAcc, or GpuAcc
+    {"--backends-path", ""},  // the folder of the backends' libraries, if it is not the usual one
+#if SINCE_23_08
+    {"--async", "0"},         // 1: use the asynchronous Execute in place of EnqueueWorkload
+#endif
 };
 
 unsigned Number(const std::string& name) { return std::stoul(Options.at(name)); }
+
+// Describes an input or weights, which newer releases want marked as constant.
+TensorInfo Constant(TensorInfo info) {
+#if SINCE_23_08
+    info.SetConstant(true);
+#endif
+    return info;
+}
 
 class Model {
 public:
@@ -41,22 +60,20 @@ public:
             Classifier(size);
         }
         last_->GetOutputSlot(0).Connect(network_->AddOutputLayer(0, "output")->GetInputSlot(0));
-        if (runtime.LoadNetwork(id_, Optimize(*network_, {Compute::CpuRef}, runtime.GetDeviceSpec())) != Status::Success)
-            throw std::runtime_error("the network did not load");
+        Load(Optimize(*network_, {BackendId(Options.at("--backend"))}, runtime.GetDeviceSpec()));
         input_.assign(runtime.GetInputTensorInfo(id_, 0).GetNumElements(), 0.5f);
         output_.resize(runtime.GetOutputTensorInfo(id_, 0).GetNumElements());
     }
 
     void Run(unsigned count) {
         const std::chrono::microseconds pause(Number("--pause-us"));
-        const InputTensors inputs{{0, ConstTensor(runtime_.GetInputTensorInfo(id_, 0), input_.data())}};
+        const InputTensors inputs{{0, ConstTensor(Constant(runtime_.GetInputTensorInfo(id_, 0)), input_.data())}};
         const OutputTensors outputs{{0, Tensor(runtime_.GetOutputTensorInfo(id_, 0), output_.data())}};
         for (unsigned done = 0; done < count;) {
-            try {
-                runtime_.EnqueueWorkload(id_, inputs, outputs);
+            if (Infer(inputs, outputs)) {
                 ++done;
-            } catch (const Exception&) {  // with a timeline on, a fast loop can exhaust Arm NN's buffers
-                if (++failures > 100 * count + 100000) throw;
+            } else if (++failures > 100 * count + 100000) {
+                throw std::runtime_error("Arm NN's profiling buffers stay exhausted");
             }
             if (pause.count()) std::this_thread::sleep_for(pause);
         }
@@ -65,21 +82,80 @@ public:
     unsigned long failures = 0;
 
 private:
+    void Load(IOptimizedNetworkPtr network) {
+        std::string error;
+#if SINCE_23_08
+        const INetworkProperties properties(Number("--async"), MemorySource::Undefined, MemorySource::Undefined);
+#else
+        const INetworkProperties properties;
+#endif
+        if (runtime_.LoadNetwork(id_, std::move(network), error, properties) != Status::Success)
+            throw std::runtime_error("the network did not load: " + error);
+#if SINCE_23_08
+        if (Number("--async")) memory_ = runtime_.CreateWorkingMemHandle(id_);
+#endif
+    }
+
+    // Returns false if the inference must be tried again.
+    bool Infer(const InputTensors& inputs, const OutputTensors& outputs) {
+#if SINCE_23_08
+        if (memory_) {  // Execute never gives back the buffers that it exhausts, so a retry cannot help
+            runtime_.Execute(*memory_, inputs, outputs);
+            return true;
+        }
+#endif
+        try {
+            runtime_.EnqueueWorkload(id_, inputs, outputs);
+            return true;
+        } catch (const std::exception& error) {
+            // With a timeline on, a fast loop can exhaust Arm NN's buffers. The exception is known by its name,
+            // because 20.08 has it in no public header, and in 23.08 it is not an armnn::Exception.
+            if (std::string(typeid(error).name()).find("BufferExhaustion") == std::string::npos) throw;
+            return false;
+        }
+    }
+
     void Classifier(unsigned size) {
         const unsigned channels = 8, classes = 10, features = size / 2 * (size / 2) * channels;
         Convolution2dDescriptor conv;
         conv.m_StrideX = conv.m_StrideY = conv.m_PadLeft = conv.m_PadRight = conv.m_PadTop = conv.m_PadBottom = 1;
         conv.m_DataLayout = DataLayout::NHWC;
-        Append(network_->AddConvolution2dLayer(conv, Weights({channels, 3, 3, 3}), EmptyOptional(), "conv1"),
-               {1, size, size, channels});
+        Append(Convolution(conv, Weights({channels, 3, 3, 3}), "conv1"), {1, size, size, channels});
         Relu("relu1", {1, size, size, channels});
         Pooling2dDescriptor pool;
         pool.m_PoolWidth = pool.m_PoolHeight = pool.m_StrideX = pool.m_StrideY = 2;
         pool.m_DataLayout = DataLayout::NHWC;
         Append(network_->AddPooling2dLayer(pool, "pool1"), {1, size / 2, size / 2, channels});
-        Append(network_->AddFullyConnectedLayer({}, Weights({features, classes}), EmptyOptional(), "fc1"), {1, classes});
+        Append(FullyConnected(Weights({features, classes}), "fc1"), {1, classes});
         Append(network_->AddSoftmaxLayer({}, "softmax"), {1, classes});
     }
+
+#if SINCE_23_08
+    IConnectableLayer* Convolution(const Convolution2dDescriptor& conv, const ConstTensor& weights, const char* name) {
+        return WithWeights(network_->AddConvolution2dLayer(conv, name), weights);
+    }
+
+    IConnectableLayer* FullyConnected(const ConstTensor& weights, const char* name) {
+        return WithWeights(network_->AddFullyConnectedLayer({}, name), weights);
+    }
+
+    // Weights are a layer of their own, which feeds the second input.
+    IConnectableLayer* WithWeights(IConnectableLayer* layer, const ConstTensor& weights) {
+        const std::string name = std::string(layer->GetName()) + "_weights";
+        IOutputSlot& source = network_->AddConstantLayer(weights, name.c_str())->GetOutputSlot(0);
+        source.SetTensorInfo(weights.GetInfo());
+        source.Connect(layer->GetInputSlot(1));
+        return layer;
+    }
+#else
+    IConnectableLayer* Convolution(const Convolution2dDescriptor& conv, const ConstTensor& weights, const char* name) {
+        return network_->AddConvolution2dLayer(conv, weights, EmptyOptional(), name);
+    }
+
+    IConnectableLayer* FullyConnected(const ConstTensor& weights, const char* name) {
+        return network_->AddFullyConnectedLayer({}, weights, EmptyOptional(), name);
+    }
+#endif
 
     void Relu(const std::string& name, const TensorShape& shape) {
         ActivationDescriptor relu;
@@ -95,7 +171,7 @@ private:
 
     ConstTensor Weights(const TensorShape& shape) {
         weights_.emplace_back(shape.GetNumElements(), 0.01f);
-        return ConstTensor(TensorInfo(shape, DataType::Float32), weights_.back());
+        return ConstTensor(Constant(TensorInfo(shape, DataType::Float32)), weights_.back());
     }
 
     IRuntime& runtime_;
@@ -104,6 +180,9 @@ private:
     NetworkId id_ = 0;
     std::vector<std::vector<float>> weights_;
     std::vector<float> input_, output_;
+#if SINCE_23_08
+    std::unique_ptr<IWorkingMemHandle> memory_;
+#endif
 };
 
 int main(int argc, char** argv) {
@@ -119,6 +198,7 @@ int main(int argc, char** argv) {
     options.m_ProfilingOptions.m_EnableProfiling = Number("--profiling");  // all that a program needs
     options.m_ProfilingOptions.m_TimelineEnabled = Number("--timeline");
     options.m_ProfilingOptions.m_OutgoingCaptureFile = Options["--capture-file"];
+    options.m_DynamicBackendsPath = Options["--backends-path"];
 
     std::vector<IRuntimePtr> runtimes;
     std::vector<std::unique_ptr<Model>> models;
