@@ -1,14 +1,14 @@
 import contextlib
 import os
-import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests.builds import INSTALLED
 from tests.peers import FakeRuntime, RawClient
-from tests.processes import ROOT, Classifier, Daemon, Namespace, Processes, require
+from tests.processes import Classifier, Daemon, Namespace, Processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -60,12 +60,28 @@ def raw(home):
 
 
 @pytest.fixture(scope="session")
-def classifier_path(tmp_path_factory):
-    require(Path("/usr/include/armnn/ArmNN.hpp").exists(), "Arm NN is not installed (libarmnn-dev)")
-    path = tmp_path_factory.mktemp("armnn") / "classifier"
-    source = ROOT / "examples/armnn/classifier.cpp"
-    subprocess.run(["g++", "-std=c++17", source, "-o", path, "-larmnn", "-lpthread"], check=True)
-    return path
+def compiled(tmp_path_factory):
+    """A directory for compiled programs, which all workers of this run share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(scope="session")
+def classifier_path(compiled):
+    """The example, compiled for the machine's own Arm NN."""
+    return INSTALLED.compile_example(compiled)
+
+
+@pytest.fixture
+def build():
+    """The Arm NN that `classifier` runs on. A test chooses others with `tests.builds.on`."""
+    return INSTALLED
+
+
+@pytest.fixture
+def classifier_command(build, compiled):
+    """The words that start the example. Its options may follow."""
+    return build.command(build.compile_example(compiled))
 
 
 @pytest.fixture
@@ -75,12 +91,12 @@ def namespace(processes):
 
 
 @pytest.fixture
-def armnn(serve, namespace, classifier_path):
+def armnn(serve, namespace, classifier_command):
     """A daemon on Arm NN's socket."""
     return serve(namespace=namespace)
 
 
 @pytest.fixture
-def classifier(processes, namespace, classifier_path):
+def classifier(processes, namespace, classifier_command):
     """Starts real Arm NN, and returns once its network has loaded."""
-    return lambda **options: Classifier(processes, namespace.command(classifier_path), **options)
+    return lambda **options: Classifier(processes, namespace.command(*classifier_command), **options)
