@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from profiling_daemon.analysis.columns import Ints, Records
-from profiling_daemon.analysis.findings import Closing, Culprit, Loss, Spans
+from profiling_daemon.analysis.findings import Closing, Culprit, Loss, Outage, Spans
 from profiling_daemon.analysis.holes import Holes, SharedHoles
 from profiling_daemon.analysis.spans import SpanFinder
 from profiling_daemon.client.events import Damage, Event, Sample, TimelineData
@@ -20,7 +20,7 @@ _GUESSES = 64  # packets of a batch that are tried, when no directory gave the s
 _DROPPED = "dropped timeline packets, as it does when it is read too slowly"
 _FAILED = ", or else threw BufferExhaustion, which skips one record each time"
 
-Finding = Spans | Loss | Closing | Sample | x.RuntimeInfo | x.RuntimeLeft | x.Clock | x.Refusal | x.ReplayEnd
+Finding = Spans | Loss | Outage | Closing | Sample | x.RuntimeInfo | x.RuntimeLeft | x.Clock | x.Refusal | x.ReplayEnd
 
 
 class _Timeline:

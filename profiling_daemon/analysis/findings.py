@@ -9,6 +9,11 @@ from profiling_daemon.analysis.names import Names
 from protocol.extension import RuntimeInfo
 
 
+def process_of(runtime: RuntimeInfo) -> tuple[int, int]:
+    """What identifies a runtime's process. A pid alone does not, since each container has its own pid 1."""
+    return runtime.pid, runtime.process_key
+
+
 class Kind(StrEnum):
     INFERENCE = "inference"
     LAYER = "layer"
@@ -91,6 +96,21 @@ class Loss:
     packets: int = 0
     records: int = 0
     spans: int = 0
+
+
+Stretch = tuple[int, int]  # from the last event before a loss to the first after it, on the daemon's clock
+
+
+@dataclass(frozen=True, slots=True)
+class Outage:
+    """The time that losses cover, or in which a timeline was off.
+
+    It is apart from `Loss`, which is told at once, because its end is known only when the timeline flows again.
+    """
+
+    runtime: RuntimeInfo
+    stretches: list[Stretch]
+    suspected: bool = False  # live only: late packets may yet fill them, and the next `catch_up` replaces them
 
 
 @dataclass(frozen=True, slots=True)
