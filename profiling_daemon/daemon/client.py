@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 from profiling_daemon import __version__
 from profiling_daemon.daemon.feed import Feed
 from profiling_daemon.daemon.logs import log
+from profiling_daemon.daemon.lookout import lookout
 from profiling_daemon.daemon.outbox import Outbox
 from profiling_daemon.service.session import Session
 from protocol import extension as x
@@ -58,11 +59,13 @@ class Client(asyncio.Protocol):
             self._hub.clients[self] = None
 
     def connection_lost(self, exc: Exception | None) -> None:
+        lookout.watch()
         self._deadline.cancel()
         self._leave()
         self.closed.set_result(None)
 
     def data_received(self, data: bytes) -> None:
+        lookout.watch()
         try:
             for packet in self._target.receive(data):
                 if not self._closing:
@@ -122,6 +125,7 @@ class Client(asyncio.Protocol):
     def flush(self) -> None:
         if self._closing:
             return
+        lookout.watch()
         self._was_behind |= not self.ready
         while not self._paused and not self._transport.is_closing() and (data := self.outbox.take(_WRITE_SIZE)):
             self._transport.write(data)
@@ -238,8 +242,8 @@ class Client(asyncio.Protocol):
         if not self.follows_timelines:
             self.follows_timelines = True
             for feed in self._hub.feeds:
-                if self.sees(feed) and (structure := feed.restated()):
-                    self.outbox.put_lasting(feed, structure, remembered=True)
+                if self.sees(feed):
+                    self.outbox.put_structure(feed)
 
     def _complain(self, cause: str) -> None:
         self._hub.totals["malformed_packets"] += 1

@@ -1,5 +1,6 @@
 """One runtime's timeline as the daemon knows it: whose it is, its clock, and the structure declared so far."""
 
+import itertools
 import struct
 from collections import deque
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from protocol.timeline import Link, decode_records, encode_record, guess_thread_
 # and some beyond it, since that inference may be another thread's.
 _PACKETS_BEFORE_INFERENCE = 1024
 _PACKETS_AFTER_INFERENCE = 64
+_PACKETS_IN_PIECE = 32  # copying or encrypting a piece is one call into C, which the lookout cannot interrupt
 _DECLARATION_OF_LAYER = b"layer\0\0\0"
 
 
@@ -38,7 +40,8 @@ class Feed:
         self._undigested: deque[bytes] = deque()
         self._needles = [_DECLARATION_OF_LAYER]
         self._inference: bytes | None = None
-        self._restated = (0, b"")
+        self._pieces: list[bytes] = []
+        self._size_in_pieces = 0  # the structure's, when it was last restated
 
     def detach(self) -> None:
         """It lives on in the flight recorder, and must not keep its runtime in memory."""
@@ -95,12 +98,20 @@ class Feed:
 
     def restated(self) -> bytes:
         """Packets that tell a newcomer everything declared so far."""
+        return b"".join(self.restated_in_pieces())
+
+    def restated_in_pieces(self) -> list[bytes]:
+        """The same, as runs of whole packets that are each quick to write."""
         while self.undigested_bytes:
             self.digest()
-        if self._restated[0] != self.structure.size:
+        if self._size_in_pieces != self.structure.size:
             records = (encode_record(record, self._order) for record in self.structure.restate())
-            self._restated = self.structure.size, b"".join(pack_records(records))
-        return (encode(self.directory) if self.directory else b"") + self._restated[1]
+            packets = pack_records(records)
+            self._pieces = []
+            while piece := b"".join(itertools.islice(packets, _PACKETS_IN_PIECE)):
+                self._pieces.append(piece)
+            self._size_in_pieces = self.structure.size
+        return ([encode(self.directory)] if self.directory else []) + self._pieces
 
     def check_clock(self, run: TimelineRun) -> bool:
         """An execution ends with an event and a link to it, so a timestamp can be had without decoding the rest."""

@@ -58,6 +58,10 @@ class Outbox:
         self._newer.append(_Timeline(feed, data, 0, remembered))
         self.lasting_bytes += len(data) + _ITEM_SIZE
 
+    def put_structure(self, feed: Feed) -> None:
+        for piece in feed.restated_in_pieces():
+            self.put_lasting(feed, piece, remembered=True)
+
     def put_timeline(self, feed: Feed, data: bytes, packets: int) -> None:
         self._newer.append(_Timeline(feed, data, packets, False))
         self.timeline_bytes += len(data) + _ITEM_SIZE
@@ -108,10 +112,15 @@ class Outbox:
         del self._losses[feed, loss.cause]
         self.lasting_bytes -= loss.weight
         parts.append(encode(Gap(feed.info.id, loss.cause, loss.bytes, loss.packets)))
-        if loss.cause is TOO_SLOW and self._restated.get(feed) != hash(structure := feed.restated()):
-            self._restated[feed] = hash(structure)
-            self._switch(parts, feed, remembered=True)
-            parts.append(structure)
+        if loss.cause is not TOO_SLOW:
+            return
+        pieces = feed.restated_in_pieces()
+        version = hash(tuple(hash(piece) for piece in pieces))
+        if self._restated.get(feed) != version:
+            self._restated[feed] = version
+            for piece in reversed(pieces):
+                self._older.appendleft(_Timeline(feed, piece, 0, remembered=True))
+                self.lasting_bytes += len(piece) + _ITEM_SIZE
 
     def _switch(self, parts: list[bytes], feed: Feed, remembered: bool) -> None:
         if (source := (feed.info.id, feed.clock.offset_ns, remembered)) != self._source:

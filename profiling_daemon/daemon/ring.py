@@ -14,6 +14,7 @@ from protocol.extension import Gap, ReplayEnd, RuntimeLeft
 
 _ENTRY_SIZE = 200  # what an entry costs in memory beside its bytes
 _FEED_SIZE = 8192
+_RECENT_NS = 10**9
 
 # When it came, whose it is, its weight, its packets, and what they are: values under a section, timeline, or news.
 _Entry = tuple[int, Feed | None, int, bytes, Section | Gap | RuntimeLeft | None]
@@ -28,6 +29,10 @@ class Ring:
         self._entries: deque[_Entry] = deque()
         self._sections: Counter[Section] = Counter()
         self._complete_since = time.monotonic_ns()
+        self._last_timeline_ns = 0
+
+    def has_recent_timeline(self) -> bool:
+        return time.monotonic_ns() - self._last_timeline_ns < _RECENT_NS
 
     def add_values(self, feed: Feed | None, section: Section, packet: bytes) -> None:
         if section not in self._sections:
@@ -41,7 +46,10 @@ class Ring:
 
     def add(self, feed: Feed | None, data: bytes, kind: Section | Gap | RuntimeLeft | None, weight: int = 0) -> None:
         weight += len(data) + _ENTRY_SIZE
-        self._entries.append((time.monotonic_ns(), feed, weight, data, kind))
+        now = time.monotonic_ns()
+        if kind is None:
+            self._last_timeline_ns = now
+        self._entries.append((now, feed, weight, data, kind))
         self.size += weight
         while self.size > self._capacity:
             self._complete_since, _, weight, _, kind = self._entries.popleft()
@@ -65,7 +73,7 @@ class Ring:
                     introduced.add(feed)
                     outbox.put(encode(feed.info))
                     if feed.started:
-                        outbox.put_lasting(feed, feed.restated(), remembered=True)
+                        outbox.put_structure(feed)
                 if feed and kind is None:
                     outbox.put_lasting(feed, data, remembered=False)
                     timeline_bytes += len(data) * feed.started

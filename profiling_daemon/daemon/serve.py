@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import gc
 import json
 from typing import Any
 
@@ -12,10 +11,12 @@ from profiling_daemon.address import ARMNN_ADDRESS
 from profiling_daemon.backends.host import HostContext
 from profiling_daemon.backends.sensors import SensorContext
 from profiling_daemon.daemon import keeper, logs, systemd
+from profiling_daemon.daemon.collector import Collector
 from profiling_daemon.daemon.config import Config
 from profiling_daemon.daemon.hub import Hub
 from profiling_daemon.daemon.listeners import accept_clients, check_addresses, open_listeners
 from profiling_daemon.daemon.logs import log
+from profiling_daemon.daemon.lookout import lookout
 from profiling_daemon.daemon.plugins import Plugin, find_plugins
 
 _FIRST_CLIENT_SECONDS = 30
@@ -58,12 +59,13 @@ async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -
     await hub.keeper.open()
     with contextlib.ExitStack() as stack:
         listeners = open_listeners(config, stack)
+        collector = Collector(is_calm=lambda: not hub.ring.has_recent_timeline())
+        stack.enter_context(lookout.on_duty(after_turn=collector.collect_if_due))
         hub.keeper.start()
         for name, target in plugins.items():
             Plugin(hub, name, target).start()
         hub.keeper.receive()
         accepting = [loop.create_task(accept_clients(hub, listener)) for listener in listeners]
-        gc.freeze()  # a full collection would otherwise walk every module, while runtimes wait
         log.info(
             "listening",
             clients=[str(listener.address) for listener in listeners],
