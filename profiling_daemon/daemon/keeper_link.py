@@ -1,11 +1,13 @@
 """The daemon's end of the hand-over: finds or starts the keeper, takes runtimes from it, and replaces it if it dies."""
 
 import asyncio
+import contextlib
 import errno
 import os
 import socket
 import subprocess
 import sys
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -27,12 +29,24 @@ class Kept(Protocol):
 
 
 class KeeperLink:
-    """`adopt` is given each runtime's key, its socket, its journal, and whether a daemon has had it before."""
+    """`adopt` is given each runtime's key, its socket, its journal, and whether a daemon has had it before.
+
+    It is given at most `per_user` connections of one user, or fewer if descriptors are few. The rest wait with the
+    keeper, unread, until some of those leave.
+    """
 
     def __init__(
-        self, addresses: Sequence[Address], adopt: Callable[[str, socket.socket, int | None, bool], Kept]
+        self,
+        addresses: Sequence[Address],
+        adopt: Callable[[str, socket.socket, int | None, bool], Kept],
+        per_user: int = 512,
     ) -> None:
         self.pid = 0  # 0 while there is no keeper
+        self.for_good = False  # no daemon will follow this one, so `close` gives the sockets' names back
+        self._share = min(per_user, keeper.connections_per_user())
+        self._uids: dict[str, int] = {}  # of the adopted, by key
+        self._adopted_by_user: Counter[int] = Counter()
+        self._waiting: dict[int, deque[str]] = {}  # keys, by uid
         self._addresses = {address.unix_name: address for address in addresses}
         self._adopt = adopt
         self._loop = asyncio.get_running_loop()
@@ -67,7 +81,15 @@ class KeeperLink:
 
     def release(self, key: str) -> None:
         del self._kept[key]
+        uid = self._uids.pop(key)
+        self._adopted_by_user[uid] -= 1
         self.update(key)
+        if self._waiting.get(uid):
+            self._ask_again(self._waiting[uid].popleft())
+
+    def users_at_share(self) -> list[int]:
+        """The uids whose next connections wait."""
+        return sorted(uid for uid, count in self._adopted_by_user.items() if count >= self._share)
 
     async def close(self) -> None:
         """Waits until a keeper has every socket, so that ours can close."""
@@ -82,6 +104,9 @@ class KeeperLink:
             await asyncio.sleep(_RETRY_SECONDS / 4)
         if self._replacing:
             self._replacing.cancel()
+        if self.for_good and self._channel:
+            self._loop.remove_reader(self._channel)
+            await asyncio.to_thread(self._give_names_back, self._channel)
         self._disconnect()
 
     def receive(self) -> None:
@@ -96,14 +121,40 @@ class KeeperLink:
                     self._disconnect()
                     self._replacing = self._loop.create_task(self._replace())
                 case ["runtime", key, returning, *_] if key not in self._kept and whole:
-                    sock, journal = socket.socket(fileno=fds.pop(0)), fds.pop() if fds else None
-                    self._kept[key] = self._adopt(key, sock, journal, returning == "1")
-                    self._kept[key].start()
+                    sock = socket.socket(fileno=fds.pop(0))
+                    self._take(key, sock, fds.pop() if fds else None, returning == "1")
                 case ["runtime", key, *_] if key not in self._kept:
                     log.warning("out of file descriptors: a runtime waits with the keeper")
                     self._loop.call_later(1, self._ask_again, key)
             for fd in fds:
                 os.close(fd)
+
+    def _take(self, key: str, sock: socket.socket, journal: int | None, returning: bool) -> None:
+        uid = keeper.credentials(sock)[1]
+        if self._adopted_by_user[uid] >= self._share and journal is None:  # with a journal, it had a place before
+            self._waiting.setdefault(uid, deque()).append(key)
+            sock.close()  # only our copy
+            return
+        self._uids[key] = uid
+        self._adopted_by_user[uid] += 1
+        if self._adopted_by_user[uid] == self._share:
+            log.warning("a user is out of connections: their next runtimes wait", uid=uid, connections=self._share)
+        self._kept[key] = self._adopt(key, sock, journal, returning)
+        self._kept[key].start()
+
+    def _give_names_back(self, channel: socket.socket) -> None:
+        """Returns once the names are free. The keeper goes on holding the runtimes that it has."""
+        with contextlib.suppress(OSError):  # a keeper that has gone holds no name
+            channel.settimeout(_PATIENCE_SECONDS)
+            keeper.send(channel, ["listen"], [])
+            while True:
+                words, fds, _ = keeper.receive(channel)
+                for fd in fds:
+                    os.close(fd)
+                if words[:1] in ([], ["ready"]):
+                    break
+        while self._listeners:
+            os.close(self._listeners.popitem()[1])
 
     def _ask_again(self, key: str) -> None:
         try:
@@ -128,6 +179,7 @@ class KeeperLink:
             self._loop.remove_reader(self._channel)
             self._channel.close()
         self._channel, self.pid = None, 0
+        self._waiting.clear()
 
     async def _replace(self) -> None:
         while not self._channel:
