@@ -4,6 +4,7 @@ Readers ignore bytes after the fields that they know, so a later release may app
 """
 
 import json
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -18,7 +19,8 @@ from protocol.packets import Metadata, Packet
 FAMILY = 32
 DAEMON_INFO = "profiling-daemon"  # `Metadata.info` of the daemon
 LIBRARY_INFO = "profiling-daemon runtime"  # and of the Python library, the only runtime that is sent this family
-
+UNKNOWN_TIME = 0
+TOO_SLOW = "the client was too slow, so the daemon dropped its oldest timeline data"  # a `Gap`'s cause
 
 # `run` gives the programs that it starts a token, which the Python library repeats in `Metadata.hardware`.
 RUN_TOKEN_PREFIX = "run="
@@ -97,6 +99,8 @@ class RuntimeInfo(Packet):
     plugin: bool = False
     categories: tuple[str, ...] = ()
     process_key: int = 0  # tells apart processes that have one pid, as in two containers; 0 if it is not known
+    activated: bool = False  # a client's request turned its timeline on, and not the program itself
+    connected_ns: int = UNKNOWN_TIME  # when it first greeted a daemon, on the daemon's clock
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +165,24 @@ class Flushed(Packet):
     complete: bool
 
 
+@dataclass(frozen=True, slots=True)
+class CountedSince(Packet):
+    """The next delta of each of these counters may cover more than one period: it was counted from this time on."""
+
+    since_ns: int  # or `UNKNOWN_TIME`
+    uids: tuple[int, ...]
+
+
+def _unpack_uids(data: bytes) -> tuple[int, ...]:
+    if len(data) % 2:
+        raise PeerError("it ends inside a counter's id")
+    return struct.unpack(f"<{len(data) // 2}H", data)
+
+
+def _pack_uids(uids: tuple[int, ...]) -> bytes:
+    return struct.pack(f"<{len(uids)}H", *uids)
+
+
 def _appended(field: Schema, default: object) -> Schema:
     """A field that an earlier release did not send."""
     return adapt(cs.Optional(field), lambda value: default if value is None else value, lambda value: value)
@@ -179,6 +201,7 @@ def _json_object(text: str) -> dict[str, Any]:
 def _schemas() -> dict[int, Typed]:
     f = Fields("<")
     strings = as_tuple(cs.PrefixedArray(f.u32, f.string))
+    uids = adapt(cs.Prefixed(f.u32, cs.GreedyBytes), _unpack_uids, _pack_uids)  # in one call: there may be thousands
     layouts: dict[int, tuple[type, dict[str, Schema]]] = {
         0: (Hello, {}),
         1: (Scope, {"pid": f.u32, "descendants": cs.Flag, "run_token": _appended(f.string, "")}),
@@ -193,7 +216,8 @@ def _schemas() -> dict[int, Typed]:
             {"id": f.u64, "pid": f.u32}
             | dict.fromkeys(["name", "process", "software"], f.string)
             | dict.fromkeys(["big_endian", "timeline", "plugin"], cs.Flag)
-            | {"categories": strings, "process_key": _appended(f.u64, 0)},
+            | {"categories": strings, "process_key": _appended(f.u64, 0)}
+            | {"activated": _appended(cs.Flag, False), "connected_ns": _appended(f.u64, UNKNOWN_TIME)},
         ),
         66: (RuntimeLeft, {"id": f.u64}),
         67: (Source, {"runtime": f.u64, "clock_offset_ns": f.i64, "remembered": cs.Flag}),
@@ -204,6 +228,7 @@ def _schemas() -> dict[int, Typed]:
         72: (Goodbye, {"reason": f.string}),
         73: (OwnTimeline, {}),
         74: (Flushed, {"complete": cs.Flag}),
+        75: (CountedSince, {"since_ns": f.u64, "uids": uids}),
     }
     return {FAMILY << 26 | number << 16: Typed(kind, cs.Struct(**fields)) for number, (kind, fields) in layouts.items()}
 

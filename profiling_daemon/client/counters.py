@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from profiling_daemon.client.events import Counter, Sample
-from protocol.extension import RuntimeInfo
+from protocol.extension import CountedSince, RuntimeInfo
 from protocol.packets import MAX_VALUE, CounterClass, CounterDirectory, PeriodicCapture
 
 
@@ -14,6 +14,8 @@ class _Track:
     timestamp: int | None = None
     total: int = 0  # of the deltas from this daemon
     repeated: int = 0  # how much of the next delta we were told before reconnecting
+    repeated_until: int | None = None  # and when that part ended
+    since_ns: int | None = None  # when the next delta began, if the stream has said
 
 
 class CounterTable:
@@ -43,8 +45,20 @@ class CounterTable:
     def restart(self, same_daemon: bool) -> None:
         """A connection's first delta holds all that the daemon has sampled, some of which we may have seen."""
         for track in self._tracks.values():
-            track.total *= same_daemon
-            track.timestamp, track.repeated = None, track.total
+            if not same_daemon:
+                track.total = 0
+                track.repeated_until = None
+            elif track.timestamp is not None:
+                track.repeated_until = track.timestamp
+            track.repeated = track.total
+            track.timestamp = None
+            track.since_ns = None
+
+    def note_baseline(self, baseline: CountedSince) -> None:
+        tracks = self._current()
+        for uid in baseline.uids:
+            if uid in tracks and not tracks[uid].counter.absolute:
+                tracks[uid].since_ns = baseline.since_ns
 
     def read(self, capture: PeriodicCapture) -> Iterator[Sample]:
         tracks = self._current()
@@ -104,9 +118,15 @@ def _sample(track: _Track, timestamp: int, raw: int) -> Sample:
     if not counter.absolute:
         raw, track.repeated = max(0, raw - track.repeated), 0
         track.total += raw
+    since_ns = track.since_ns
+    if since_ns is not None and track.repeated_until is not None:
+        since_ns = track.repeated_until
     track.timestamp = timestamp
-    interval = timestamp - last if last is not None and timestamp > last else None
-    return Sample(counter, timestamp, scale(raw, counter.multiplier), interval)
+    track.since_ns = None
+    track.repeated_until = None
+    follows_on = since_ns is None or since_ns == last
+    interval = timestamp - last if follows_on and last is not None and timestamp > last else None
+    return Sample(counter, timestamp, scale(raw, counter.multiplier), interval, since_ns)
 
 
 def scale(raw: int, multiplier: float) -> float:

@@ -49,6 +49,8 @@ class Sample:
     timestamp_ns: int  # on the daemon's `CLOCK_MONOTONIC`
     value: float  # in the counter's units
     interval_ns: int | None  # since the last sample; None for the first, whose delta holds everything so far
+    # Set for a delta that may cover more than a period, such as the first: when it began, or 0 if that is not known.
+    since_ns: int | None = None
 
     @property
     def rate(self) -> float | None:

@@ -55,6 +55,8 @@ class Decoder:
             case TimelineRun() | p.TimelineDirectory():
                 if self._source.runtime in self.runtimes:
                     yield TimelineData(self._source, packet)
+            case x.CountedSince():
+                self.table.note_baseline(packet)
             case x.Source():
                 self._source = packet
             case p.Metadata(info=x.DAEMON_INFO):

@@ -122,6 +122,8 @@ class BackendContext:
     service: BackendService  # set before the first call
     polled: bool = True  # False if the context only pushes, so that no timer need run for it
     longest_period_us: int | None = None  # the service asks for no longer a period, and adds up for slower clients
+    counting_since_ns: int | None = None  # when its first deltas began: None for when declared, 0 if it is not known
+    sampled_at_once: bool = False  # also when its first counters are activated, which gives a capture an exact start
 
     def register_counters(self, registry: CounterRegistry) -> None:
         """Declares every counter."""

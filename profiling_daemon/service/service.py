@@ -112,7 +112,7 @@ class ProfilingService:
         self.generation += 1
         backend.entry, backend.generation = new, self.generation
         counters = new.section.directory.counters
-        backend.deltas = {uid for c in counters if c.counter_class is CounterClass.DELTA for uid in c.uids}
+        backend.declare_deltas({uid for c in counters if c.counter_class is CounterClass.DELTA for uid in c.uids})
         uids = set(new.global_ids.values())
         backend.totals = {uid: total for uid, total in backend.totals.items() if uid in uids}
         for uid in set(old.global_ids.values()) - uids:

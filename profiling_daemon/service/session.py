@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Protocol
 
 from profiling_daemon.service.backend import Backend, Watch, encode_values
+from profiling_daemon.service.baselines import encode_baselines
 from profiling_daemon.service.schedule import Timer
 from protocol import packets as p
 from protocol.codec import encode, with_header
@@ -41,6 +42,7 @@ class Session:
         self.outlet = outlet
         self.period_us = 0
         self.wants_timeline = False
+        self.extended = False  # the host understands family 32, so it is sent `CountedSince`
         self.scope = scope
         self._service = service
         self._matches: Callable[[str, str], bool] | None = None
@@ -104,6 +106,7 @@ class Session:
         if watch := backend.watches.get(self):
             watch.known &= set(backend.entry.global_ids.values())
             watch.pending = {uid: total for uid, total in watch.pending.items() if uid in watch.known}
+            watch.baselines = {uid: since for uid, since in watch.baselines.items() if uid in watch.known}
             if not watch.pending:
                 self._owed.pop(backend, None)
             watch.served = False  # nothing passes straight through until the host has the new directory
@@ -153,7 +156,7 @@ class Session:
         if uids and not watch.selected and backend.refusal:
             self.outlet.refused(backend.id, backend.refusal)
         # A first delta holds everything so far, whoever was watching when it was sampled.
-        watch.pending |= backend.history(uids - watch.known)
+        backend.add_history(watch, uids - watch.known)
         watch.pending = {uid: last for uid, last in watch.pending.items() if uid in uids or uid in backend.deltas}
         watch.known |= uids
         watch.selected = uids
@@ -164,6 +167,9 @@ class Session:
         del self._owed[backend]
         watch = backend.watches[self]
         by_time: dict[int, dict[int, int]] = {}
+        baselines = {uid: watch.baselines.pop(uid) for uid in watch.selected.intersection(watch.baselines)}
+        if baselines and self.extended:
+            self.outlet.write(encode_baselines(baselines))
         for uid in [uid for uid in watch.pending if uid in watch.selected]:
             timestamp, value = watch.pending.pop(uid)
             by_time.setdefault(timestamp, {})[uid] = value

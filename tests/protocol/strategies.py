@@ -59,7 +59,7 @@ extension_packets = st.one_of(
     st.builds(x.FollowCounters, u32, tuples(text)),
     st.builds(x.ReplayRequest, u64),
     st.builds(x.Clock, u64, u64, u64),
-    st.builds(x.RuntimeInfo, u64, u32, text, text, text, flag, flag, flag, tuples(text), u64),
+    st.builds(x.RuntimeInfo, u64, u32, text, text, text, flag, flag, flag, tuples(text), u64, flag, u64),
     st.builds(x.RuntimeLeft, u64),
     st.builds(x.Source, u64, st.integers(-(2**63), 2**63 - 1), flag),
     st.builds(x.Gap, u64, text, u64, u64),
@@ -68,6 +68,7 @@ extension_packets = st.one_of(
     st.builds(x.ReplayEnd, u64, u64),
     st.builds(x.Goodbye, text),
     st.builds(x.Flushed, flag),
+    st.builds(x.CountedSince, u64, tuples(u16)),
 )
 records = st.one_of(
     st.builds(p.Label, u64, text),
