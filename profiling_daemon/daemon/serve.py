@@ -77,6 +77,7 @@ async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -
         notifier.send("READY=1")
         notifier.feed_watchdog()
         await stop.wait()
+        hub.keeper.for_good = until_idle and not hub.clients
         notifier.send("STOPPING=1")
         for task in accepting:
             task.cancel()
