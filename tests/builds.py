@@ -9,12 +9,17 @@ from pathlib import Path
 import pytest
 
 from tests.processes import ROOT, require
+from tests.timelines import LAYERS
 
 
 class Build:
     """The Arm NN that is installed, used as the README says."""
 
     name = "installed"
+    layers = LAYERS  # of the example
+
+    def __str__(self):
+        return self.name
 
     def compile_example(self, directory):
         """Returns the program's path. Of the workers that share the directory, only the first compiles."""
@@ -58,6 +63,8 @@ class UnpackedBuild(Build):
 class NewerBuild(UnpackedBuild):
     """A later Debian's Arm NN, which runs natively on that Debian's own C library and loader."""
 
+    layers = (*LAYERS, "conv1_weights", "fc1_weights")
+
     def _compiler(self):
         require(platform.machine() == "x86_64", "this build of Arm NN is for x86_64")
         require(shutil.which("g++"), "g++ is not installed")
@@ -85,7 +92,7 @@ AARCH64 = EmulatedBuild("bookworm", "arm64", "aarch64-linux-gnu")
 
 def on(*builds):
     """Marks a test to run once on each build, through the fixtures `classifier` and `classifier_command`."""
-    return pytest.mark.parametrize("build", builds, ids=lambda build: build.name)
+    return pytest.mark.parametrize("build", builds, ids=str)
 
 
 on_both_releases = on(INSTALLED, ARMNN_23_08)

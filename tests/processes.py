@@ -171,6 +171,11 @@ class Classifier:
         self._lines = 0
         self.wait()
 
+    def load(self):
+        """Lets a program that was started with `wait_to_load` go on."""
+        print(file=self.process.stdin, flush=True)
+        self.wait()
+
     def begin(self, count):
         print(count, file=self.process.stdin, flush=True)
 
@@ -182,6 +187,16 @@ class Classifier:
     def run(self, count):
         self.begin(count)
         self.wait()
+
+    def run_in_step(self, count, daemon):
+        """Runs each inference once the daemon has read from the last, so that Arm NN drops no timeline packet."""
+        for _ in range(count):
+            before = self._timeline_bytes(daemon)
+            self.run(1)
+            wait_until(lambda before=before: self._timeline_bytes(daemon) != before)
+
+    def _timeline_bytes(self, daemon):
+        return [runtime["timeline_bytes"] for runtime in daemon.status()["runtimes"] if runtime["pid"] == self.pid]
 
     def finish(self):
         self.process.stdin.close()

@@ -30,6 +30,7 @@ std::map<std::string, std::string> Options = {
     {"--threads", "1"},       // each with a network of its own
     {"--runtimes", "1"},
     {"--interactive", "0"},   // 1: run as many inferences as each line of stdin says
+    {"--wait-to-load", "0"},  // 1: wait for a line of stdin before loading each runtime's networks
     {"--capture-file", ""},   // Arm NN's own copy of what it sends
     {"--profiling", "1"},
     {"--backend", "CpuRef"},  // or CpuAcc, or GpuAcc
@@ -204,6 +205,11 @@ int main(int argc, char** argv) {
     std::vector<std::unique_ptr<Model>> models;
     for (unsigned r = 0; r < Number("--runtimes"); ++r) {
         runtimes.push_back(IRuntime::Create(options));
+        if (Number("--wait-to-load")) {
+            std::cout << "connected" << std::endl;
+            std::string line;
+            std::getline(std::cin, line);
+        }
         for (unsigned t = 0; t < Number("--threads"); ++t) models.push_back(std::make_unique<Model>(*runtimes.back()));
     }
 

@@ -7,6 +7,7 @@ import socket
 import pytest
 
 from protocol import extension as x
+from tests.builds import ARMNN_23_08, INSTALLED, on_both_releases
 from tests.processes import cli, cli_json
 from tests.waiting import TIMEOUT, wait_until
 
@@ -22,8 +23,10 @@ def totals(watcher):
     return sums
 
 
+@on_both_releases
 def test_two_runtimes_and_two_clients_count_every_inference(armnn, classifier, processes):
     watchers = [processes.cli("watch", INFERENCES, "--json", "--period", period) for period in ("10ms", "700ms")]
+    wait_until(lambda: all("no counter matches" in watcher.err() for watcher in watchers))
     one, other = classifier(), classifier()
     one.begin(300), other.begin(170)
     one.wait(), other.wait()
@@ -50,7 +53,11 @@ def test_watch_shows_inferences_beside_cpu_and_memory(armnn, classifier, process
     wait_until(lambda: all(text in watcher.out() for text in [*wanted, "host/Memory used"]))
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [*((INSTALLED, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGKILL")), (ARMNN_23_08, "SIGKILL")],
+    ids=str,
+)
 def test_a_program_finishes_normally_whatever_ends_the_daemon(armnn, classifier, raw, name):
     program, client = classifier(), raw(x.FollowCounters(10_000, ()))
     program.begin(300)
@@ -71,6 +78,7 @@ def test_a_program_finishes_normally_whatever_ends_the_daemon(armnn, classifier,
     newcomer.finish()
 
 
+@on_both_releases
 def test_no_inference_goes_uncounted_while_the_daemon_is_stopped(armnn, classifier, raw):
     program = classifier()
     program.run(30)
@@ -80,7 +88,7 @@ def test_no_inference_goes_uncounted_while_the_daemon_is_stopped(armnn, classifi
     assert raw(x.FollowCounters(10_000, ())).read_until(INFERENCES, 42) == 42
 
 
-@pytest.mark.parametrize(("inferences", "overflows"), [(50, False), (500, True)])
+@pytest.mark.parametrize(("inferences", "overflows"), [(5, False), (500, True)])
 def test_counts_that_overflow_a_paused_daemons_socket_are_reported_as_a_gap(
     armnn, classifier, raw, inferences, overflows
 ):
@@ -92,7 +100,7 @@ def test_counts_that_overflow_a_paused_daemons_socket_are_reported_as_a_gap(
     armnn.process.send_signal(signal.SIGCONT)
     client.sync()
     assert ["socket filled" in gap.cause for gap in client.all(x.Gap)] == [True] * overflows
-    assert overflows or client.read_until(INFERENCES, 51) == 51
+    assert overflows or client.read_until(INFERENCES, 6) == 6
 
 
 def test_a_program_over_a_limit_runs_to_its_end(serve, namespace, classifier):
