@@ -3,10 +3,12 @@
 import asyncio
 import dataclasses
 import os
+import socket
 from typing import TYPE_CHECKING, Any, cast
 
 from profiling_daemon import __version__
 from profiling_daemon.daemon.feed import Feed
+from profiling_daemon.daemon.keeper import credentials
 from profiling_daemon.daemon.logs import log
 from profiling_daemon.daemon.lookout import lookout
 from profiling_daemon.daemon.outbox import Outbox
@@ -33,6 +35,7 @@ class Client(asyncio.Protocol):
     def __init__(self, hub: "Hub", peer: str, pid: int) -> None:
         self.outbox = Outbox(hub.config.limits.client_queue)
         self.follows_timelines = False
+        self.uid: int | None = None  # None if it is remote
         self._hub = hub
         self._limits = hub.config.limits
         self._peer, self._pid = peer, pid
@@ -48,6 +51,9 @@ class Client(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        sock = transport.get_extra_info("socket")
+        if sock.family == socket.AF_UNIX:
+            self.uid = credentials(sock)[1]
         metadata = p.Metadata(
             os.getpid(), "profiling-daemon", x.DAEMON_INFO, "", __version__, max_packet_size=MAX_DAEMON_PACKET_SIZE
         )
@@ -186,6 +192,7 @@ class Client(asyncio.Protocol):
         if not self._extended and (isinstance(packet, p.ActivateTimeline) or type(packet).__module__ == x.__name__):
             self._extended = True
             if session:
+                session.extended = True
                 self._greet()
         match packet:
             case x.Hello():
@@ -208,6 +215,7 @@ class Client(asyncio.Protocol):
         if self._extended:
             self._greet()
         self._session = self._hub.service.attach(self, self.sees if self._scope.pid else None)
+        self._session.extended = self._extended
         log.debug("client connected", client=self._peer)
 
     def _greet(self) -> None:

@@ -6,9 +6,8 @@ from weakref import WeakKeyDictionary
 
 from profiling_daemon.daemon.feed import Feed
 from protocol.codec import encode
-from protocol.extension import Gap, Source
+from protocol.extension import TOO_SLOW, Gap, Source
 
-TOO_SLOW = "the client was too slow, so the daemon dropped its oldest timeline data"
 _JOINED_SIZE = 64 << 10  # small packets share an item, up to this size
 _ITEM_SIZE = 128  # what an item costs in memory beside its bytes
 
