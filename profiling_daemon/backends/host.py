@@ -20,26 +20,34 @@ def read_proc(path: str) -> bytes:
 
 
 class Odometer:
-    """Turns readings that only grow into deltas."""
+    """Turns readings that only grow into deltas.
 
-    def __init__(self) -> None:
-        self._last: dict[int, int] = {}
+    With `from_zero`, a key's first delta is its whole reading. Without, its first reading is only its baseline.
+    """
+
+    def __init__(self, from_zero: bool = True) -> None:
+        self._from_zero = from_zero
+        self._highest: dict[int, int] = {}
 
     def advance(self, readings: dict[int, int]) -> dict[int, int]:
-        deltas = {key: max(0, reading - self._last.get(key, 0)) for key, reading in readings.items()}
-        self._last.update({key: self._last.get(key, 0) + delta for key, delta in deltas.items()})
+        deltas = {}
+        for key, reading in readings.items():
+            before = self._highest.get(key, 0 if self._from_zero else reading)
+            self._highest[key] = max(before, reading)
+            deltas[key] = self._highest[key] - before
         return deltas
 
 
 class HostContext(BackendContext):
-    """Times count from the daemon's start."""
+    """Times count from the daemon's start or, for a core that was offline then, from its first sample."""
 
     name = "host"
+    sampled_at_once = True
 
     def __init__(self) -> None:
         self._readers: list[tuple[range, Callable[[int], dict[int, int]], bool]] = []
         self._active: set[int] = set()
-        self._odometer = Odometer()
+        self._odometer = Odometer(from_zero=False)
 
     def register_counters(self, registry: CounterRegistry) -> None:
         cores = os.sysconf("SC_NPROCESSORS_CONF")
@@ -74,7 +82,7 @@ class HostContext(BackendContext):
             self._readers.append((range(uid, uid + 1), read, True))
         for uids, read, is_delta in self._readers:
             if is_delta:
-                self._odometer.advance(read(uids[0]))
+                self._odometer.advance({uid: value for uid, value in read(uids[0]).items() if uid in uids})
 
     def activate_counters(self, period_us: int, counter_ids: Sequence[int]) -> None:
         self._active = set(counter_ids)
@@ -82,8 +90,9 @@ class HostContext(BackendContext):
     def report_counter_values(self) -> Iterator[CounterValues]:
         values: dict[int, int] = {}
         for uids, read, is_delta in self._readers:
-            if not self._active.isdisjoint(uids):
-                readings = {uid: value for uid, value in read(uids[0]).items() if uid in self._active}
+            wanted = self._active.intersection(uids)  # a core that is plugged in later has no id of its own
+            if wanted:
+                readings = {uid: value for uid, value in read(uids[0]).items() if uid in wanted}
                 values |= self._odometer.advance(readings) if is_delta else readings
         yield CounterValues(values)
 

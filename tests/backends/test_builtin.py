@@ -3,16 +3,14 @@ import resource
 import subprocess
 import threading
 import time
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from profiling_daemon.backends import host
 from profiling_daemon.backends.host import HostContext
 from profiling_daemon.backends.process import ProcessContext, ancestors
-from profiling_daemon.backends.sensors import SensorContext
 from profiling_daemon.service.context import CounterRegistry
-from tests.waiting import wait_until
 
 
 def sampler(context):
@@ -77,8 +75,24 @@ def test_a_process_that_has_gone_reports_nothing():
     assert sample() == {}
 
 
-def test_sensors_where_the_machine_has_them(tmp_path, monkeypatch):
-    (tmp_path / "cpu0/cpufreq").mkdir(parents=True)
-    (tmp_path / "cpu0/cpufreq/scaling_cur_freq").write_text("1800000\n")
-    monkeypatch.setattr(psutil, "sensors_temperatures", lambda: {"soc": [SimpleNamespace(label="", current=48.5)]})
-    assert wait_until(sampler(SensorContext(tmp_path))) == {"Temperature": [48.5], "CPU frequency": [1.8e9]}
+def test_a_core_counts_only_what_it_ran_since_it_was_first_seen(monkeypatch):
+    seconds = {0: 5000}  # of each core that is online
+    read_proc, sysconf = host.read_proc, os.sysconf
+
+    def stat():
+        rows = [f"cpu{core} {busy * sysconf('SC_CLK_TCK')} 0 0 0 0 0 0" for core, busy in seconds.items()]
+        return "\n".join(["cpu", *rows]).encode()
+
+    monkeypatch.setattr(host, "read_proc", lambda path: stat() if path == "/proc/stat" else read_proc(path))
+    monkeypatch.setattr(os, "sysconf", lambda name: 2 if name == "SC_NPROCESSORS_CONF" else sysconf(name))
+    sample = sampler(HostContext())
+    seconds = {0: 5001, 1: 9000}
+    assert sample()["CPU busy"] == [1, 0]
+    seconds = {0: 5002}
+    assert sample()["CPU busy"] == [1]
+    seconds = {0: 5003, 1: 9002}
+    assert sample()["CPU busy"] == [1, 2]
+
+    seconds = dict.fromkeys(range(8), 10**6)  # more cores than were declared, whose numbers are other counters' ids
+    values = sample()
+    assert all(values[name][0] < 1000 for name in values if "pressure" in name)
