@@ -47,6 +47,7 @@ class KeeperLink:
         self._uids: dict[str, int] = {}  # of the adopted, by key
         self._adopted_by_user: Counter[int] = Counter()
         self._waiting: dict[int, deque[str]] = {}  # keys, by uid
+        self._asked_for: set[str] = set()
         self._addresses = {address.unix_name: address for address in addresses}
         self._adopt = adopt
         self._loop = asyncio.get_running_loop()
@@ -131,10 +132,17 @@ class KeeperLink:
 
     def _take(self, key: str, sock: socket.socket, journal: int | None, returning: bool) -> None:
         uid = keeper.credentials(sock)[1]
-        if self._adopted_by_user[uid] >= self._share and journal is None:  # with a journal, it had a place before
-            self._waiting.setdefault(uid, deque()).append(key)
-            sock.close()  # only our copy
-            return
+        asked_for = key in self._asked_for
+        self._asked_for.discard(key)
+        if journal is None:  # or else the last daemon profiled it, and it keeps its place
+            if returning and not asked_for:  # it goes to the back, behind those that have places
+                sock.close()  # only our copy
+                self._ask_again(key)
+                return
+            if self._adopted_by_user[uid] >= self._share:
+                sock.close()
+                self._waiting.setdefault(uid, deque()).append(key)
+                return
         self._uids[key] = uid
         self._adopted_by_user[uid] += 1
         if self._adopted_by_user[uid] == self._share:
@@ -157,6 +165,7 @@ class KeeperLink:
             os.close(self._listeners.popitem()[1])
 
     def _ask_again(self, key: str) -> None:
+        self._asked_for.add(key)
         try:
             if self._channel:
                 keeper.send(self._channel, ["again", key], [])
@@ -180,6 +189,7 @@ class KeeperLink:
             self._channel.close()
         self._channel, self.pid = None, 0
         self._waiting.clear()
+        self._asked_for.clear()
 
     async def _replace(self) -> None:
         while not self._channel:
