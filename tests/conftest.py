@@ -1,3 +1,4 @@
+import compileall
 import contextlib
 import os
 import tempfile
@@ -8,11 +9,18 @@ from hypothesis import settings
 
 from tests.builds import INSTALLED
 from tests.peers import FakeRuntime, RawClient
-from tests.processes import Classifier, Daemon, Namespace, Processes
+from tests.processes import ROOT, Classifier, Daemon, Namespace, Processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_sessionstart():
+    """Tests start our command hundreds of times, and under PYTHONDONTWRITEBYTECODE each would compile it anew."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        for package in ("profiling_daemon", "protocol"):
+            compileall.compile_dir(ROOT / package, quiet=2)
 
 
 @pytest.fixture(autouse=True)
