@@ -1,12 +1,14 @@
 """The report as one HTML page, with no script and nothing fetched."""
 
 import functools
+import math
 
 import jinja2
 
 from profiling_daemon.analysis import plots, tabulate
+from profiling_daemon.analysis.counter_summary import CounterSummary
 from profiling_daemon.analysis.report import document
-from profiling_daemon.analysis.summary import CounterSummary, NetworkSummary, Summary
+from profiling_daemon.analysis.summary import NetworkSummary, Summary
 from profiling_daemon.quantities import format_duration, format_rate, format_value
 
 
@@ -19,7 +21,7 @@ def render(summary: Summary, title: str) -> str:
         lstrip_blocks=True,
     )
     span = summary.start_ns or 0, summary.end_ns or 0
-    counters = [counter for counter in summary.counters.values() if counter.weight]
+    counters = [counter for counter in summary.counters.values() if not math.isnan(counter.mean)]
     return environment.get_template("page.html").render(
         title=title,
         report=document(summary),
@@ -44,7 +46,7 @@ def _network_plots(network: NetworkSummary, span: tuple[int, int]) -> list[plots
 
 def _counter_plot(summary: CounterSummary, span: tuple[int, int]) -> plots.Plot | None:
     counter = summary.counter
-    if summary.series is None or summary.least == summary.greatest == 0:
+    if summary.series is None or not summary.series.buckets or summary.least == summary.greatest == 0:
         return None
     show = functools.partial(format_value if counter.absolute else format_rate, units=counter.units)
     return plots.over_time(f"{counter.category} / {counter.title}", summary.series, span, show)

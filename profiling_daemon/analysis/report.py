@@ -7,10 +7,11 @@ from typing import Any
 
 from profiling_daemon.analysis.analyzer import Analyzer
 from profiling_daemon.analysis.columns import NONE, unsigned
+from profiling_daemon.analysis.counter_summary import CounterSummary
 from profiling_daemon.analysis.findings import Culprit
+from profiling_daemon.analysis.lost_time import LostTime
 from profiling_daemon.analysis.statistics import Distribution
 from profiling_daemon.analysis.summary import (
-    CounterSummary,
     LossSummary,
     NetworkSummary,
     RowSummary,
@@ -60,7 +61,11 @@ def document(summary: Summary) -> Document:
 
 
 def by_total(rows: list[RowSummary]) -> list[RowSummary]:
-    return sorted(rows, key=lambda row: -row.durations.total)
+    def rank(summary: RowSummary) -> tuple[int, str, str, int]:
+        row = summary.row
+        return -summary.durations.total, row.name or "", row.backend or "", row.subject
+
+    return sorted(rows, key=rank)
 
 
 def _by_category(summary: Summary) -> list[CounterSummary]:
@@ -104,7 +109,7 @@ def _runtime(runtime: RuntimeSummary, summary: Summary) -> Document:
         "last_inference": last
         and {"end_ns": last[0], "duration_ns": last[1], "age_ns": (summary.end_ns or 0) - last[0]},
         "unfinished": dict(zip(("inferences", "layers"), runtime.unfinished, strict=True)),
-        "networks": [_network(network) for network in runtime.networks.values()],
+        "networks": [_network(network, runtime.lost_time) for network in runtime.networks.values()],
         "entities": [
             {"name": entity.row.name, "kind": entity.row.kind, **_figures(entity.durations)}
             for entity in by_total(list(runtime.entities.values()))
@@ -112,10 +117,12 @@ def _runtime(runtime: RuntimeSummary, summary: Summary) -> Document:
     }
 
 
-def _network(network: NetworkSummary) -> Document:
+def _network(network: NetworkSummary, lost_time: LostTime) -> Document:
     latencies = network.inferences.durations if network.inferences else Distribution()
     first = network.first
-    elapsed = network.last_start - first[0] if first and network.last_start else 0
+    rate = None
+    if first and network.last_start:
+        rate = lost_time.rate(latencies.count, first[0], network.last_start, latencies.total / latencies.count)
     whole = network.between.total + sum(layer.own_ns for layer in network.layers.values())
     return {
         "id": None if network.guid == NONE else str(unsigned(network.guid)),
@@ -124,7 +131,7 @@ def _network(network: NetworkSummary) -> Document:
         "inferences": {
             **_figures(latencies),
             "first_ns": first and first[1],
-            "rate_per_s": (latencies.count - 1) * 1e9 / elapsed if elapsed > 0 else None,
+            "rate_per_s": rate,
             "measurements": _measurements(network.inferences),
         },
         "between_layers": {**_figures(network.between), "share": network.between.total / whole if whole else 0},
@@ -144,12 +151,13 @@ def _network(network: NetworkSummary) -> Document:
 
 def _counter(summary: CounterSummary) -> Document:
     counter = summary.counter
-    figures = {"mean": summary.weighted / (summary.weight or math.nan), "min": summary.least, "max": summary.greatest}
+    figures = {"mean": summary.mean, "min": summary.least, "max": summary.greatest}
     if counter.absolute:
         figures["last"] = summary.last
     else:
-        totals = {"total": summary.total, "total_in_capture": summary.total - summary.earlier}
+        totals = {"total": summary.earlier + summary.in_capture, "total_in_capture": summary.in_capture}
         figures = totals | {f"{key}_per_s": value for key, value in figures.items()}
+        figures["counted_ns"] = summary.counted_ns
     finite = {key: value if math.isfinite(value) else None for key, value in figures.items()}
     return {**counter.describe(), "title": counter.title, "samples": summary.samples, **finite}
 

@@ -1,11 +1,12 @@
 """Adds a capture's findings up."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from profiling_daemon.analysis.analyzer import Finding
-from profiling_daemon.analysis.findings import Closing, Culprit, Kind, Loss, Row, Spans
+from profiling_daemon.analysis.counter_summary import Beginning, CounterSummary
+from profiling_daemon.analysis.findings import Closing, Culprit, Kind, Loss, Outage, Row, Spans
+from profiling_daemon.analysis.lost_time import LostTime
 from profiling_daemon.analysis.statistics import Distribution, Series, exact_sum
 from profiling_daemon.client.events import Counter, Sample
 from protocol import extension as x
@@ -45,31 +46,7 @@ class RuntimeSummary:
     shared_guids: bool = False
     activated_late: bool = False
     older_than_capture: bool = False
-
-
-@dataclass(slots=True)
-class CounterSummary:
-    counter: Counter
-    series: Series | None  # of a delta's rate, or of an absolute value
-    samples: int = 0
-    total: float = 0
-    earlier: float = 0  # the part of the total that was counted before the capture began
-    last: float = 0
-    least: float = math.inf
-    greatest: float = -math.inf
-    weight: float = 0
-    weighted: float = 0
-
-    def add(self, sample: Sample) -> None:
-        self.samples += 1
-        self.total += sample.value
-        self.last = sample.value
-        level, weight = (sample.value, 1) if self.counter.absolute else (sample.rate, sample.interval_ns or 0)
-        if level is not None:
-            self.least, self.greatest = min(self.least, level), max(self.greatest, level)
-            self.weight, self.weighted = self.weight + weight, self.weighted + level * weight
-            if self.series:
-                self.series.add(sample.timestamp_ns, level, weight)
+    lost_time: LostTime = field(default_factory=LostTime)
 
 
 @dataclass(slots=True)
@@ -94,9 +71,29 @@ class Summary:
         self.replay: x.ReplayEnd | None = None
         self.start_ns: int | None = None
         self.end_ns: int | None = None
-        self._clocks = 0  # the daemon greets with one, and the next answers the recorder's request
+        self._greeted_ns = 0  # when the daemon greeted the recorder
+        self._has_baselines = False
+        self._clocks = 0
         for finding in findings:
             self._add(finding)
+        self._close()
+
+    def _close(self) -> None:
+        """Settles what depends on when the capture began, and gives rows an order that batches do not affect."""
+        began_ns = self._greeted_ns - (self.replay.covered_ns if self.replay else 0)
+        for runtime in self.runtimes.values():
+            if runtime.info.connected_ns:
+                self._has_baselines = True
+                runtime.older_than_capture = runtime.info.connected_ns < began_ns
+            networks = sorted(runtime.networks.values(), key=lambda network: (network.first or (), network.guid))
+            runtime.networks = {network.guid: network for network in networks}
+        for counter, summary in self.counters.items():
+            owner = self.runtimes.get(counter.runtime_id or 0)
+            is_older = owner.older_than_capture if owner else self.clock is not None
+            summary.close(Beginning(began_ns, self._has_baselines, is_older))
+            if summary.extent and self._has_baselines:
+                self._extend(*summary.extent)
+        self.losses = dict(sorted(self.losses.items(), key=lambda item: item[0]))
 
     def _add(self, finding: Finding) -> None:
         match finding:
@@ -104,15 +101,16 @@ class Summary:
                 if (summary := self.counters.get(counter)) is None:
                     series = Series() if len(self.counters) < _MAX_PLOTTED_COUNTERS else None
                     summary = self.counters[counter] = CounterSummary(counter, series)
-                    owner = self.runtimes.get(counter.runtime_id or 0)
-                    if owner.older_than_capture if owner else self.clock:
-                        summary.earlier = finding.value
                 summary.add(finding)
+                if finding.since_ns is not None:
+                    self._has_baselines = True
                 if finding.interval_ns or self.clock is None:  # a first value may have been sampled long ago
                     self._extend(timestamp, timestamp)
             case Spans():
                 self._add_spans(self.runtimes[finding.runtime.id], finding)
             case x.RuntimeInfo():
+                # For a capture that lacks `connected_ns`: the daemon greets with one clock and the runtimes that
+                # it has, and a second clock answers the recorder's request.
                 new = RuntimeSummary(finding, older_than_capture=self._clocks == 1)
                 self.runtimes.setdefault(finding.id, new).info = finding
             case Closing():
@@ -122,8 +120,13 @@ class Summary:
                 runtime.records, runtime.shared_guids = finding.records, finding.shared_guids
             case Loss():
                 self._add_loss(finding)
+            case Outage(suspected=False):
+                self.runtimes[finding.runtime.id].lost_time.add(finding.stretches)
             case x.Clock():
-                self.clock, self._clocks = finding, self._clocks + 1
+                if self.clock is None:
+                    self._greeted_ns = finding.monotonic_ns
+                self.clock = finding
+                self._clocks += 1
                 self._extend(finding.monotonic_ns, finding.monotonic_ns)
             case x.Refusal() if finding.reason:
                 self.refusals[finding] = None

@@ -1,5 +1,6 @@
 """The report's tables as text, for the terminal and the page alike. A header that starts with `>` marks figures."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from profiling_daemon.analysis.report import Document
@@ -68,8 +69,14 @@ def layers(network: Document) -> Grid:
 
 def measurements(network: Document) -> Grid:
     spans = [{**network["inferences"], "name": network["title"]}, *network["layers"]]
+    names = Counter(layer["name"] for layer in network["layers"])
+
+    def title(span: Document) -> str:
+        ambiguous = names[span["name"]] > 1 and span.get("backend")
+        return f"{_name(span)} ({span['backend']})" if ambiguous else _name(span)
+
     rows: list[list[str | Share]] = [
-        [_name(span), item["name"], f"{item['count']:,}", *_times(item)]
+        [title(span), item["name"], f"{item['count']:,}", *_times(item)]
         for span in spans
         for item in span["measurements"]
         if item["total_ns"] is not None
