@@ -91,7 +91,7 @@ class Summary:
             owner = self.runtimes.get(counter.runtime_id or 0)
             is_older = owner.older_than_capture if owner else self.clock is not None
             summary.close(Beginning(began_ns, self._has_baselines, is_older))
-            if summary.extent and self._has_baselines:
+            if summary.extent and (self._has_baselines or self.replay):
                 self._extend(*summary.extent)
         self.losses = dict(sorted(self.losses.items(), key=lambda item: item[0]))
 
