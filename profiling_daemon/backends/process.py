@@ -1,5 +1,7 @@
-"""What a connected runtime's process costs the machine."""
+"""What /proc says of a connected runtime's process: where it came from, and what it costs the machine."""
 
+import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -17,23 +19,76 @@ _COUNTERS = (
     (_RESIDENT, "Resident memory", "Memory of the process that is in RAM", "bytes", 1024),
 )
 # Columns of /proc/PID/stat, counted from the one after the name.
-_PARENT, _MINFLT, _MAJFLT, _UTIME, _STIME, _STARTED, _RSS = 1, 7, 9, 11, 12, 19, 21
+_STATE, _PARENT, _MINFLT, _MAJFLT, _UTIME, _STIME, _STARTED, _RSS = 0, 1, 7, 9, 11, 12, 19, 21
 _SWITCHES = re.compile(rb"ctxt_switches:\s+(\d+)")
+_WALKS = 3  # attempts to read a line of ancestors
 
 
-def _stat(pid: int) -> list[bytes]:
-    return read_proc(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
+def _stat(entry: int) -> list[bytes]:
+    """`entry` is a process's number in /proc."""
+    columns = read_proc(f"/proc/{entry}/stat").rpartition(b") ")[2].split()
+    if not columns or columns[_STATE] == b"X":  # it is being removed, and shows no parent any more
+        raise ProcessLookupError
+    return columns
+
+
+def _numbers(path: str, key: bytes) -> list[int]:
+    for line in read_proc(path).split(b"\n"):
+        if line.startswith(key):
+            return [int(word) for word in line.split()[1:]]
+    return []
+
+
+@functools.cache
+def _depth() -> int:
+    """How far our pid namespace lies below that of /proc. `unshare --pid` alone leaves the outer /proc in place."""
+    return len(_numbers("/proc/self/status", b"NSpid:")[1:])
+
+
+def _entry(pid: int) -> int:
+    """The number that /proc has for one of our pids."""
+    if not _depth():
+        return pid
+    if not hasattr(os, "pidfd_open"):
+        raise ProcessLookupError
+    pidfd = os.pidfd_open(pid)
+    try:
+        return _numbers(f"/proc/self/fdinfo/{pidfd}", b"Pid:")[0]
+    finally:
+        os.close(pidfd)
+
+
+def _pid(entry: int) -> int:
+    """Our pid for a number in /proc, or 0 if that process is outside our namespace."""
+    if not _depth() or not entry:
+        return entry
+    pids = _numbers(f"/proc/{entry}/status", b"NSpid:")
+    return pids[_depth()] if len(pids) > _depth() else 0
 
 
 def ancestors(pid: int) -> list[int]:
-    """The parent, its parent and so on, as far as they can be read."""
+    """The parent, its parent and so on, as far as they can be read. Raises `OSError` if the process itself cannot."""
     chain: list[int] = []
-    try:
-        while (pid := int(_stat(pid)[_PARENT])) and pid not in chain:
-            chain.append(pid)
-    except (OSError, IndexError):
-        pass
+    for _ in range(_WALKS):
+        chain = []
+        entry = int(_stat(_entry(pid))[_PARENT])
+        with contextlib.suppress(OSError):  # an ancestor has just exited, so its child has a new parent
+            while (parent := _pid(entry)) and parent not in chain:
+                chain.append(parent)
+                entry = int(_stat(entry)[_PARENT])
+            break
     return chain
+
+
+def start_time(pid: int) -> int:
+    """In clock ticks since the machine started. Raises `OSError` if the process cannot be read."""
+    return int(_stat(_entry(pid))[_STARTED])
+
+
+def environment(pid: int) -> dict[str, str]:
+    """What the process was started with. Raises `OSError` if that cannot be read."""
+    settings = os.fsdecode(read_proc(f"/proc/{_entry(pid)}/environ")).split("\0")
+    return {name: value for name, _, value in (setting.partition("=") for setting in settings)}
 
 
 class ProcessContext(BackendContext):
@@ -41,8 +96,8 @@ class ProcessContext(BackendContext):
 
     def __init__(self, name: str, pid: int, from_now: bool = False) -> None:
         self.name = name
-        self._pid = pid
-        self._started = _stat(pid)[_STARTED]
+        self._entry = _entry(pid)
+        self._started = _stat(self._entry)[_STARTED]
         self._active = set(range(len(_COUNTERS)))
         self._odometer = Odometer()
         self._threads: dict[str, list[int]] = {}
@@ -61,7 +116,7 @@ class ProcessContext(BackendContext):
 
     def report_counter_values(self) -> Iterator[CounterValues]:
         try:
-            stat = _stat(self._pid)
+            stat = _stat(self._entry)
             if stat[_STARTED] != self._started:  # the pid has a new owner
                 return
             switches = self._switches() if self._active & {_VOLUNTARY, _INVOLUNTARY} else {}
@@ -77,10 +132,10 @@ class ProcessContext(BackendContext):
     def _switches(self) -> dict[int, int]:
         """Linux counts these for each thread, and forgets a thread's count when it ends."""
         threads = {}
-        for thread in os.listdir(f"/proc/{self._pid}/task"):
+        for thread in os.listdir(f"/proc/{self._entry}/task"):
             try:
                 threads[thread] = [
-                    int(n) for n in _SWITCHES.findall(read_proc(f"/proc/{self._pid}/task/{thread}/status"))
+                    int(n) for n in _SWITCHES.findall(read_proc(f"/proc/{self._entry}/task/{thread}/status"))
                 ]
             except (FileNotFoundError, ProcessLookupError):
                 continue

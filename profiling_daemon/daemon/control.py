@@ -16,14 +16,14 @@ class Timeline(StrEnum):
     UNTOUCHED = "untouched"
     APPLICATION = "application"
     DAEMON = "daemon"
-    UNDONE = "undone"  # we turned it on, and off again
+    UNDONE = "undone"  # it was on, and we turned it off
 
 
 class RuntimeControl(BackendContext):
     """Holds what is wanted and what was sent. A runtime that does not read is later sent the difference, no more.
 
     `send` writes its commands in one piece, or returns False and has `reconcile` called when there is room.
-    `on_timeline` is called when `timeline` changes.
+    `on_timeline` is called when `timeline` or `forbidden` changes.
     """
 
     polled = False
@@ -36,6 +36,7 @@ class RuntimeControl(BackendContext):
         self.fragile = False  # it must not send counters and a timeline together
         self.undecided = False  # it has yet to show whether its timeline is on
         self.lingering = False  # the last daemon turned its timeline on, for a client that may come back
+        self.forbidden = False  # a timeline would abort it, whoever turned that on
         self.own_refusal = ""  # the runtime's word on why it sends no values
         self.greeting: list[p.Packet] = [p.Acknowledgement()]
         self.selection: p.PeriodicSelection | None = _NOTHING  # None: whatever the last daemon left
@@ -76,6 +77,12 @@ class RuntimeControl(BackendContext):
         if self.timeline is Timeline.UNTOUCHED or before_probe:
             self.yield_timeline()
 
+    def forbid_timeline(self) -> None:
+        """Turns it off for good, even if the application turned it on."""
+        self.forbidden = True
+        self._on_timeline()
+        self.reconcile()
+
     def yield_timeline(self) -> None:
         """The application turned it on."""
         self._set_timeline(Timeline.APPLICATION)
@@ -83,13 +90,16 @@ class RuntimeControl(BackendContext):
 
     def reconcile(self) -> None:
         before = self.timeline
-        ours = (self._timeline_wanted or self.lingering) and not self._released and before is not Timeline.APPLICATION
-        suspended = self.fragile and (ours or before is Timeline.APPLICATION)
+        wanted = (self._timeline_wanted or self.lingering) and not self._released and not self.forbidden
+        theirs = before is Timeline.APPLICATION and not self.forbidden
+        ours = wanted and not theirs
+        suspended = self.fragile and (ours or theirs)
         selection = _NOTHING if suspended or self.undecided or self._released else self._wanted
         if not self._released:
             self.service.refuse(SUSPENDED if suspended else self.own_refusal)
         commands = list(self.greeting)
-        if stopping := before is Timeline.DAEMON and not ours:
+        stopping = self.flowing and not (ours or theirs)
+        if stopping:
             commands.append(p.DeactivateTimeline())
         if selection != self.selection:
             commands.append(selection)

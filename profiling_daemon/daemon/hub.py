@@ -12,7 +12,9 @@ from profiling_daemon import __version__
 from profiling_daemon.daemon.config import Config
 from profiling_daemon.daemon.feed import Feed
 from profiling_daemon.daemon.keeper_link import KeeperLink
+from profiling_daemon.daemon.lineage import Lineage
 from profiling_daemon.daemon.logs import RateLimit
+from profiling_daemon.daemon.profile import Profile
 from profiling_daemon.daemon.ring import Ring
 from profiling_daemon.daemon.runtime import Runtime, new_tally
 from profiling_daemon.errors import ProfilingError
@@ -27,6 +29,17 @@ if TYPE_CHECKING:
 
 _BATCH_SECONDS = 0.02  # one write then carries many packets, and no person notices the delay
 _SAMPLING_BUDGET_SECONDS = 0.001  # before runtimes are read again
+_MAX_PROCESS_NAME = 128
+
+
+def _describe(lineage: Lineage, process: str) -> str:
+    return f"{process[:_MAX_PROCESS_NAME]} (pid {lineage.pid})"
+
+
+def _explain_timeline(profile: Profile, client: "Client") -> None:
+    refusal = profile.timeline_refusal
+    if refusal and client.follows_timelines and client.sees(profile.feed):
+        client.tell(refusal)
 
 
 class Hub:
@@ -93,6 +106,32 @@ class Hub:
         for client in self._audience(feed):
             client.report_gap(feed, cause, size, packets)
 
+    def report_doubt(self, lineage: Lineage, process: str) -> None:
+        """Tells the clients whose runtime this may be, and who will not see it."""
+        why = "is outside the daemon's pid namespace" if lineage.hidden else "ended before the daemon could look at it"
+        cause = f"{_describe(lineage, process)} {why}, so it is left out, though it may be one of those to record"
+        for client in list(self.clients):
+            if lineage.is_in_doubt(client.scope, client.uid):
+                client.tell(x.Gap(self.new_runtime_id(), cause))
+
+    def report_unadmitted(self, lineage: Lineage, process: str, reason: str) -> None:
+        """Tells the clients that asked for this very runtime."""
+        cause = f"the daemon did not profile {_describe(lineage, process)}: {reason}"
+        for client in list(self.clients):
+            if client.scope.pid and lineage.is_within(client.scope):
+                client.tell(x.Gap(self.new_runtime_id(), cause))
+
+    def tell_followers(self, profile: Profile) -> None:
+        """Its timeline has just been turned off for good."""
+        for client in self.clients:
+            _explain_timeline(profile, client)
+
+    def tell_follower(self, client: "Client") -> None:
+        """It has begun to follow timelines, and must know which are off for good."""
+        for runtime in self.runtimes:
+            if runtime.profile and not runtime.held:
+                _explain_timeline(runtime.profile, client)
+
     def depart(self, feed: Feed) -> None:
         del self.feeds[feed]
         self.ring.add_departure(feed)
@@ -120,7 +159,9 @@ class Hub:
             self.unflushed[client] = None
 
     def catch_up(self) -> None:
-        """Reads what runtimes have sent so far, and notices those that have left."""
+        """Reads what runtimes have sent so far, and notices those that have come or left."""
+        if not self.stopping:
+            self.keeper.receive()
         for _ in range(2):
             for runtime in list(self.runtimes):
                 runtime.socket.read()

@@ -7,11 +7,14 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from profiling_daemon.backends.process import ProcessContext, ancestors
+from profiling_daemon.backends.process import ProcessContext
+from profiling_daemon.daemon import asynchronous
 from profiling_daemon.daemon.control import RuntimeControl, Timeline
 from profiling_daemon.daemon.feed import Feed
 from profiling_daemon.daemon.journal import SLACK, note_entry, packet_entry
 from profiling_daemon.daemon.lineage import Lineage
+from profiling_daemon.daemon.logs import log
+from profiling_daemon.daemon.origin import process_key
 from profiling_daemon.daemon.runtime_socket import would_fill
 from profiling_daemon.errors import ProfilingError
 from profiling_daemon.service.backend import Backend
@@ -29,6 +32,7 @@ _LINGERING_SECONDS = 5  # toggling a timeline is a risk, so its client gets this
 _CLOCK_CHECK_SECONDS = 0.1
 _MAX_TEXT = 128
 _OVERFLOWED = "the runtime's socket filled while no daemon was reading, so it will have dropped counter values"
+_UNANSWERED = "the program ended before the daemon could ask it for anything"
 _UNFLUSHED = (
     "the program ended before it had flushed, so its last spans and counts may be missing. "
     "SIGTERM, os._exit and the end of a `with Pool()` block do that, as does a flush of over 1 s"
@@ -40,7 +44,9 @@ class Profile:
 
     backend: Backend
 
-    def __init__(self, runtime: "Runtime", metadata: p.Metadata, raw: bytes, note: dict[str, Any]) -> None:
+    def __init__(
+        self, runtime: "Runtime", metadata: p.Metadata, raw: bytes, lineage: Lineage | None, note: dict[str, Any]
+    ) -> None:
         self._runtime = runtime
         self._hub = hub = runtime.hub
         self._limits = hub.config.limits
@@ -52,19 +58,26 @@ class Profile:
         self._owes_goodbye = metadata.info == x.LIBRARY_INFO and not runtime.plugin
         self._is_armnn = metadata.info == "ArmNN"
         pid, process = runtime.pid or metadata.pid, runtime.plugin or metadata.process[:_MAX_TEXT]
+        runtime_id = note.get("id") or hub.new_runtime_id()
+        key = (
+            0
+            if runtime.plugin
+            else note.get("process_key") or process_key(runtime.socket.sock, runtime.pid, runtime_id)
+        )
         info = x.RuntimeInfo(
-            id=note.get("id") or hub.new_runtime_id(),
+            id=runtime_id,
             pid=pid,
             name=hub.free_name(note.get("name") or runtime.plugin or f"{process}_{pid}"),
             process=process,
             software=metadata.software[:_MAX_TEXT],
             big_endian=runtime.host.order == ">",
             plugin=bool(runtime.plugin),
+            process_key=key,
         )
-        lineage = None if runtime.plugin else Lineage(pid, tuple(ancestors(runtime.pid)))
         self.feed = Feed(info, lineage, runtime.malformed)
         self.control = control = RuntimeControl(info.name, runtime.send, self._timeline_changed)
         control.timeline = Timeline(note.get("timeline", Timeline.UNTOUCHED))
+        control.forbidden = note.get("forbidden", False)
         control.undecided = self._is_armnn
         control.fragile = self._is_armnn and not hub.config.counters_with_timeline
         if metadata.info == x.LIBRARY_INFO:
@@ -80,6 +93,19 @@ class Profile:
     @property
     def expects_structure(self) -> bool:
         return self.control.undecided or self.feed.expected > 0
+
+    @property
+    def timeline_refusal(self) -> x.Refusal | None:
+        """Why no client can have its timeline."""
+        if not self.control.forbidden:
+            return None
+        return x.Refusal(f"{self.feed.info.name}'s timeline", asynchronous.TURNED_OFF)
+
+    def is_urgent(self, data: bytes) -> bool:
+        """Whether these bytes cannot wait: a kill must not take names with it, and `Execute` must be caught in time."""
+        if self.feed.declares_layer(data):
+            return True
+        return self._is_armnn and asynchronous.may_hold_empty_inference(data, self._runtime.host.order)
 
     def open(self) -> None:
         """The journal comes before the acknowledgement, since only until then does a runtime repeat its metadata."""
@@ -133,6 +159,7 @@ class Profile:
         feed = self.feed
         feed.started = True
         self.control.saw_messages()
+        self._check_for_execute(run)
         if (now := time.monotonic()) - self._clock_checked > _CLOCK_CHECK_SECONDS and feed.check_clock(run):
             self._clock_checked = now
         if structure := feed.sift(run):
@@ -152,6 +179,9 @@ class Profile:
         """It has hung up."""
         if self._owes_goodbye and (self.control.flowing or self.backend.active):
             self._hub.report_gap(self.feed, _UNFLUSHED)
+        answered = self.feed.started or len(self._packets) > 1
+        if self._is_armnn and self.control.flowing and not answered:
+            self._hub.report_gap(self.feed, _UNANSWERED)
 
     def snapshot(self) -> bytes:
         return self._note_entry() + b"".join(map(packet_entry, self._packets.values())) + self.feed.restated()
@@ -166,6 +196,14 @@ class Profile:
         self._hub.service.remove(self.backend)
         self._hub.depart(self.feed)
         self.feed.detach()
+
+    def _check_for_execute(self, run: TimelineRun) -> None:
+        if not self._is_armnn or self.control.forbidden:
+            return
+        if asynchronous.holds_empty_inference(run, self._runtime.host.order):
+            self.control.forbid_timeline()
+            log.warning("turned a timeline off", runtime=self.feed.info.name, cause="Arm NN's asynchronous Execute")
+            self._hub.tell_followers(self)
 
     def _declare(self, directory: p.CounterDirectory) -> None:
         count, most = sum(len(counter.uids) for counter in directory.counters), self._limits.counters_per_runtime
@@ -199,8 +237,15 @@ class Profile:
             self._runtime.journal.append(entries, SLACK + self._limits.structure_per_runtime * bool(self.feed.expected))
 
     def _note_entry(self) -> bytes:
-        info, clocks = self.feed.info, self.feed.clock.clocks
-        return note_entry({"id": info.id, "name": info.name, "timeline": self.control.timeline, "clocks": clocks})
+        note = {
+            "id": self.feed.info.id,
+            "name": self.feed.info.name,
+            "process_key": self.feed.info.process_key,
+            "timeline": self.control.timeline,
+            "forbidden": self.control.forbidden,
+            "clocks": self.feed.clock.clocks,
+        }
+        return note_entry(note)
 
     def _timeline_changed(self) -> None:
         self._note(self._note_entry())

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from profiling_daemon.daemon.journal import Journal, Saved
 from profiling_daemon.daemon.keeper import credentials
 from profiling_daemon.daemon.logs import log
+from profiling_daemon.daemon.origin import find_lineage
 from profiling_daemon.daemon.profile import Profile
 from profiling_daemon.daemon.runtime_socket import READ_SIZE, RuntimeSocket
 from profiling_daemon.errors import ProfilingError
@@ -128,11 +129,18 @@ class Runtime:
             "process": metadata and metadata.process,
             "software": metadata and metadata.software,
             "state": "held" if self.held else "profiled" if profile else "connecting",
-            "reason": self.held or (profile and profile.backend.refusal) or None,
+            "reason": self._reason() or None,
             "timeline": profile.control.timeline.value if profile and profile.control.flowing else None,
             "counters": len(profile.backend.entry.global_ids) if profile else 0,
             **self.tally,
         }
+
+    def _reason(self) -> str:
+        """Why clients get less from it than they might."""
+        if self.held or not self.profile:
+            return self.held
+        refusal = self.profile.timeline_refusal
+        return f"its timeline was {refusal.reason}" if refusal else self.profile.backend.refusal
 
     def _resume(self, saved: Saved) -> None:
         for packet in saved.packets.values():
@@ -197,15 +205,26 @@ class Runtime:
             case p.UnknownPacket():
                 self.tally["unknown_packets"] += 1
             case p.Metadata() if not self.profile:
-                self._deadline.cancel()
-                self.hub.admit(self)
-                self.host.framer.limit = self.hub.config.limits.packet_size
-                self.profile = Profile(self, packet, frame.data, saved.note if saved else {})
-                self.profile.open()
-                self.socket.is_urgent = self.profile.feed.declares_layer  # a kill must not take names with it
-                log.info("runtime taken back" if saved else "runtime connected", runtime=self.name, uid=self.uid)
+                self._admit(packet, frame.data, saved)
             case _ if self.profile and not isinstance(packet, TimelineRun):
                 self.profile.take(packet, frame.data)
+
+    def _admit(self, metadata: p.Metadata, raw: bytes, saved: Saved | None) -> None:
+        self._deadline.cancel()
+        lineage = None if self.plugin else find_lineage(self.pid, self.uid, metadata)
+        if lineage and not saved:
+            self.hub.report_doubt(lineage, metadata.process)
+        try:
+            self.hub.admit(self)
+        except ProfilingError as error:
+            if lineage:
+                self.hub.report_unadmitted(lineage, metadata.process, str(error))
+            raise
+        self.host.framer.limit = self.hub.config.limits.packet_size
+        self.profile = Profile(self, metadata, raw, lineage, saved.note if saved else {})
+        self.profile.open()
+        self.socket.is_urgent = self.profile.is_urgent
+        log.info("runtime taken back" if saved else "runtime connected", runtime=self.name, uid=self.uid)
 
     def _lose(self, cause: str, size: int = 0, packets: int = 0) -> None:
         self.tally["discarded_bytes"] += size
