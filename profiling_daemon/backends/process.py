@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import time
 from collections.abc import Iterator, Sequence
 
 from profiling_daemon.backends.host import Odometer, read_proc
@@ -91,8 +92,16 @@ def environment(pid: int) -> dict[str, str]:
     return {name: value for name, _, value in (setting.partition("=") for setting in settings)}
 
 
+def _start_ns(ticks: int) -> int:
+    """When a process started, on the daemon's clock. Linux rounds that down to a tick, so the tick's end is taken."""
+    age_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - (ticks + 1) * 10**9 // os.sysconf("SC_CLK_TCK")
+    return max(0, time.monotonic_ns() - max(0, age_ns))
+
+
 class ProcessContext(BackendContext):
     """Raises `OSError` if the process cannot be read. With `from_now`, what it has used so far is left out."""
+
+    sampled_at_once = True
 
     def __init__(self, name: str, pid: int, from_now: bool = False) -> None:
         self.name = name
@@ -103,6 +112,8 @@ class ProcessContext(BackendContext):
         self._threads: dict[str, list[int]] = {}
         if from_now:
             list(self.report_counter_values())
+        else:
+            self.counting_since_ns = _start_ns(int(self._started))
 
     def register_counters(self, registry: CounterRegistry) -> None:
         for uid, name, description, units, multiplier in _COUNTERS:

@@ -81,6 +81,8 @@ class Limits:
     structure_per_runtime: int = _setting(32 << 20, _size(4096, 1 << 30))
     runtimes: int = _setting(1024, _count())
     runtimes_per_user: int = _setting(256, _count())
+    runtime_memory: int = _setting(512 << 20, _size(64 << 10, 1 << 40))
+    user_share: int = _setting(50, _count(100))  # in percent
     clients: int = _setting(64, _count())
     handshake_time: float = _setting(10.0, _duration(0.1, 3600))
     shortest_period: float = _setting(0.001, _duration(0.001, 60))

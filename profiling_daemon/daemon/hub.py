@@ -17,6 +17,7 @@ from profiling_daemon.daemon.logs import RateLimit
 from profiling_daemon.daemon.profile import Profile
 from profiling_daemon.daemon.ring import Ring
 from profiling_daemon.daemon.runtime import Runtime, new_tally
+from profiling_daemon.daemon.shares import Shares
 from profiling_daemon.errors import ProfilingError
 from profiling_daemon.service.backend import Backend
 from profiling_daemon.service.catalog import identifier, unique_name
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _BATCH_SECONDS = 0.02  # one write then carries many packets, and no person notices the delay
 _SAMPLING_BUDGET_SECONDS = 0.001  # before runtimes are read again
 _MAX_PROCESS_NAME = 128
+_UNADMITTED_PER_USER = 256  # connections that have yet to greet, or were held when they did
 
 
 def _describe(lineage: Lineage, process: str) -> str:
@@ -54,7 +56,10 @@ class Hub:
         self.totals = new_tally()  # of those that have left
         self.totals.update(dropped_bytes=0, dropped_packets=0)
         self.ring = Ring(config.limits.flight_recorder)
-        self.keeper = KeeperLink(config.runtime_sockets, self._adopt)
+        self.keeper = KeeperLink(
+            config.runtime_sockets, self._adopt, per_user=config.limits.runtimes_per_user + _UNADMITTED_PER_USER
+        )
+        self.shares = Shares(config.limits)
         self.service = ProfilingService(
             Schedule(time.monotonic_ns, self._arm),
             shortest_period_us=round(config.limits.shortest_period * 1e6),
@@ -111,7 +116,7 @@ class Hub:
         why = "is outside the daemon's pid namespace" if lineage.hidden else "ended before the daemon could look at it"
         cause = f"{_describe(lineage, process)} {why}, so it is left out, though it may be one of those to record"
         for client in list(self.clients):
-            if lineage.is_in_doubt(client.scope, client.uid):
+            if lineage.is_in_doubt(client.scope, getattr(client, "uid", None)):
                 client.tell(x.Gap(self.new_runtime_id(), cause))
 
     def report_unadmitted(self, lineage: Lineage, process: str, reason: str) -> None:
@@ -141,6 +146,7 @@ class Hub:
 
     def forget(self, runtime: Runtime) -> None:
         del self.runtimes[runtime]
+        self.shares.memory.release(runtime.uid, runtime)
         self.totals.update(runtime.tally)
         if not runtime.plugin:
             self.keeper.release(runtime.key)
@@ -184,6 +190,7 @@ class Hub:
             "runtimes": [runtime.status() for runtime in self.runtimes if not runtime.plugin],
             "clients": [client.status() for client in self.clients],
             "backends": [{"name": name, "counters": n, "reason": why or None} for name, (n, why) in backends.items()],
+            "users_out_of_connections": self.keeper.users_at_share(),
             "flight_recorder_bytes": self.ring.size,
             "totals": {**totals, "suppressed_log_lines": self._log_limit.suppressed},
         }

@@ -16,6 +16,7 @@ from profiling_daemon.daemon.lineage import Lineage
 from profiling_daemon.daemon.logs import log
 from profiling_daemon.daemon.origin import process_key
 from profiling_daemon.daemon.runtime_socket import would_fill
+from profiling_daemon.daemon.shares import Supply
 from profiling_daemon.errors import ProfilingError
 from profiling_daemon.service.backend import Backend
 from protocol import extension as x
@@ -31,11 +32,12 @@ _DECIDING_SECONDS = 0.05  # if the application turned Arm NN's timeline on, it s
 _LINGERING_SECONDS = 5  # toggling a timeline is a risk, so its client gets this long to reconnect after a restart
 _CLOCK_CHECK_SECONDS = 0.1
 _MAX_TEXT = 128
+_DECODED_WEIGHT = 5  # a directory is kept as it came, decoded, and encoded again
 _OVERFLOWED = "the runtime's socket filled while no daemon was reading, so it will have dropped counter values"
 _UNANSWERED = "the program ended before the daemon could ask it for anything"
 _UNFLUSHED = (
     "the program ended before it had flushed, so its last spans and counts may be missing. "
-    "SIGTERM, os._exit and the end of a `with Pool()` block do that, as does a flush of over 1 s"
+    "SIGTERM, os._exit and exec do that, as does a flush of over 1 s"
 )
 
 
@@ -73,6 +75,7 @@ class Profile:
             big_endian=runtime.host.order == ">",
             plugin=bool(runtime.plugin),
             process_key=key,
+            connected_ns=note.get("connected_ns", x.UNKNOWN_TIME) if note else time.monotonic_ns(),
         )
         self.feed = Feed(info, lineage, runtime.malformed)
         self.control = control = RuntimeControl(info.name, runtime.send, self._timeline_changed)
@@ -88,11 +91,18 @@ class Profile:
         if note:
             control.greeting.append(p.DirectoryRequest())
             control.selection = None
+            control.counting_since_ns = x.UNKNOWN_TIME  # the last daemon took its earlier deltas
             control.lingering = control.timeline is Timeline.DAEMON
 
     @property
     def expects_structure(self) -> bool:
         return self.control.undecided or self.feed.expected > 0
+
+    @property
+    def memory(self) -> int:
+        """An estimate in bytes of what is remembered about it."""
+        packets = sum(map(len, self._packets.values()))
+        return self.feed.structure.size + self.feed.undigested_bytes + _DECODED_WEIGHT * packets
 
     @property
     def timeline_refusal(self) -> x.Refusal | None:
@@ -145,6 +155,8 @@ class Profile:
                 self.feed.begin(packet)
                 self._keep(packet, raw)
                 self._relay(encode(packet), 1)
+            case x.CountedSince(since_ns, uids):
+                self.backend.counted_since(since_ns, uids)
             case x.OwnTimeline():
                 self.control.yield_timeline()
             case x.Goodbye():
@@ -160,6 +172,7 @@ class Profile:
         feed.started = True
         self.control.saw_messages()
         self._check_for_execute(run)
+        self._check_room_for_names(run)
         if (now := time.monotonic()) - self._clock_checked > _CLOCK_CHECK_SECONDS and feed.check_clock(run):
             self._clock_checked = now
         if structure := feed.sift(run):
@@ -173,6 +186,7 @@ class Profile:
     def check_backlog(self, captures: int, size: int) -> None:
         """One read held this many captures, of this mean size. Unlike timeline records, they have no numbers."""
         if self._is_armnn and would_fill(captures, size):
+            self.backend.values_lost()
             self._hub.report_gap(self.feed, _OVERFLOWED)
 
     def check_farewell(self) -> None:
@@ -194,6 +208,7 @@ class Profile:
             self._process.poll()
             self._hub.service.remove(self._process)
         self._hub.service.remove(self.backend)
+        self._hub.shares.release_directory(self._runtime.uid, self)
         self._hub.depart(self.feed)
         self.feed.detach()
 
@@ -205,14 +220,32 @@ class Profile:
             log.warning("turned a timeline off", runtime=self.feed.info.name, cause="Arm NN's asynchronous Execute")
             self._hub.tell_followers(self)
 
+    def _check_room_for_names(self, run: TimelineRun) -> None:
+        """Names are counted once they are decoded, so a user who is past their share must not get that far."""
+        memory = self._hub.shares.memory
+        if self._runtime.plugin or not memory.is_overdrawn(self._runtime.uid):
+            return
+        if self.feed.expected or self.feed.declares(run.data):
+            memory.check(self._runtime.uid)
+
+    def _claim(self, supply: Supply, amount: int) -> None:
+        if not self._runtime.plugin:
+            supply.claim(self._runtime.uid, self, amount)
+
     def _declare(self, directory: p.CounterDirectory) -> None:
         count, most = sum(len(counter.uids) for counter in directory.counters), self._limits.counters_per_runtime
         if max(count, len(directory.devices), len(directory.counter_sets), len(directory.categories)) > most:
             raise ProfilingError(
                 f"it declares more counters, devices or sets than limits.counters_per_runtime ({most})"
             )
+        shares = self._hub.shares
+        process_counters = len(self._process.entry.global_ids) if self._process else 0
+        self._claim(shares.counters, count + process_counters)
+        self._claim(shares.devices, len(directory.devices))
+        self._claim(shares.counter_sets, len(directory.counter_sets))
         self.control.directory = directory
         self._hub.service.register(self.backend)
+        self._claim(shares.directory, self.backend.entry.section.size)  # known only now: records can share a text
         self._announce()
         if self.control.undecided:
             self._later("decide", _DECIDING_SECONDS, self._decide)
@@ -241,6 +274,7 @@ class Profile:
             "id": self.feed.info.id,
             "name": self.feed.info.name,
             "process_key": self.feed.info.process_key,
+            "connected_ns": self.feed.info.connected_ns,
             "timeline": self.control.timeline,
             "forbidden": self.control.forbidden,
             "clocks": self.feed.clock.clocks,
@@ -254,7 +288,12 @@ class Profile:
     def _announce(self) -> None:
         backends = [self.control.service, self._process]
         categories = tuple(name for b in backends if isinstance(b, Backend) for name in b.entry.categories.values())
-        self.feed.info = dataclasses.replace(self.feed.info, timeline=self.control.flowing, categories=categories)
+        self.feed.info = dataclasses.replace(
+            self.feed.info,
+            timeline=self.control.flowing,
+            activated=self.control.timeline is Timeline.DAEMON,
+            categories=categories,
+        )
         self._hub.announce(self.feed)
 
     def _digest(self) -> None:
@@ -270,6 +309,7 @@ class Profile:
     def _check_structure(self) -> None:
         if self.feed.structure.size > (most := self._limits.structure_per_runtime):
             raise ProfilingError(f"its structure is larger than limits.structure_per_runtime ({most} bytes)")
+        self._runtime.claim_memory()
 
     def _decide(self) -> None:
         self._runtime.socket.read()  # we may be late ourselves

@@ -1,5 +1,7 @@
 """One runtime's connection: its handshake and its framing. Once it has sent metadata, we never hang up on it."""
 
+import contextlib
+import os
 import socket
 from collections import Counter
 from typing import TYPE_CHECKING, Any
@@ -24,6 +26,7 @@ _HELD_PAUSE_SECONDS = 0.02
 _MAX_BACKLOG = 64 * READ_SIZE
 _DIRECTORY_BYTES_PER_COUNTER = 512
 _MAX_METADATA_SIZE = 16 << 10  # until it has come, a peer counts toward no limit
+_MAX_STATUS_TEXT = 256
 _MANY_CAPTURES = 32  # in one read; no socket is full with fewer
 _TALLIES = ("received_bytes", "timeline_bytes", "discarded_bytes", "malformed_packets", "unknown_packets")
 
@@ -83,6 +86,12 @@ class Runtime:
         if size:
             self._lose("the runtime sent a malformed packet", size, packets=1)
 
+    def claim_memory(self) -> None:
+        """Counts what it costs us toward its user's share. Raises `ProfilingError` if that has grown past the share."""
+        if self.profile and not self.plugin:
+            journal = 0 if self.journal.fd is None else os.fstat(self.journal.fd).st_size
+            self.hub.shares.memory.claim(self.uid, self, journal + self.host.framer.pending + self.profile.memory)
+
     def hold(self, error: Exception) -> None:
         """From now on it is drained, and asked for nothing."""
         expected, held_before = isinstance(error, PeerError | ProfilingError), bool(self.held)
@@ -91,6 +100,8 @@ class Runtime:
             log.warning("holding a runtime without profiling it", runtime=self.name, cause=self.held)
         else:
             log.error("holding a runtime after a fault in the daemon", runtime=self.name, exc_info=error)
+        with contextlib.suppress(ProfilingError):  # it keeps what it has, whatever it is held for
+            self.claim_memory()
         self.tally["malformed_packets"] += isinstance(error, PeerError)
         self.socket.careful, self.socket.resting_seconds = False, _HELD_PAUSE_SECONDS
         if self.host.framer.order:
@@ -126,8 +137,8 @@ class Runtime:
             "name": self.name,
             "pid": self.pid,
             "uid": self.uid,
-            "process": metadata and metadata.process,
-            "software": metadata and metadata.software,
+            "process": metadata and metadata.process[:_MAX_STATUS_TEXT],
+            "software": metadata and metadata.software[:_MAX_STATUS_TEXT],
             "state": "held" if self.held else "profiled" if profile else "connecting",
             "reason": self._reason() or None,
             "timeline": profile.control.timeline.value if profile and profile.control.flowing else None,
@@ -171,6 +182,7 @@ class Runtime:
                     self.profile.take_timeline(frame)
                     packets += len(frame.ends)
                 unread -= len(frame.data)
+            self.claim_memory()
         except Exception as error:  # whatever went wrong, the socket must stay open
             self.tally["discarded_bytes"] += unread
             self.hold(error)
@@ -199,6 +211,8 @@ class Runtime:
             raise ProfilingError(
                 f"its directory has {len(frame.data)} bytes; limits.counters_per_runtime allows {most}"
             )
+        if frame.header == p.Header.METADATA and len(frame.body) > _MAX_METADATA_SIZE:
+            raise ProfilingError(f"its metadata has {len(frame.body)} bytes; the limit is {_MAX_METADATA_SIZE}")
         match packet := self.host.interpret(frame):
             case Malformed():
                 self.malformed(str(packet), len(frame.data))
@@ -229,6 +243,7 @@ class Runtime:
     def _lose(self, cause: str, size: int = 0, packets: int = 0) -> None:
         self.tally["discarded_bytes"] += size
         if self.profile:
+            self.profile.backend.values_lost()
             self.hub.report_gap(self.profile.feed, cause, size, packets)
 
     def _snapshot(self) -> bytes:

@@ -7,6 +7,7 @@ import pytest
 import protocol as p
 from profiling_daemon.daemon.asynchronous import holds_empty_inference, may_hold_empty_inference
 from protocol import extension as x
+from protocol.framing import Framer
 from protocol.timeline import guess_thread_id_size
 from tests.peers import packets_of
 from tests.recorded import EXPECTED
@@ -38,7 +39,7 @@ def test_it_is_recognised_in_every_layout(order, thread_id_size):
     records = p.decode_records(INFERENCES[0][8:], "<", 4)
     messages = p.TimelineMessages(b"".join(p.encode_record(record, order, thread_id_size) for record in records))
     data = p.encode(messages, order)
-    [run] = p.Framer(order).feed(data)
+    [run] = Framer(order).feed(data)
     assert may_hold_empty_inference(data, order)
     assert holds_empty_inference(run, order)
 
