@@ -14,6 +14,7 @@ from profiling_daemon.daemon.feed import Feed
 from profiling_daemon.daemon.keeper_link import KeeperLink
 from profiling_daemon.daemon.lineage import Lineage
 from profiling_daemon.daemon.logs import RateLimit
+from profiling_daemon.daemon.lookout import lookout
 from profiling_daemon.daemon.profile import Profile
 from profiling_daemon.daemon.ring import Ring
 from profiling_daemon.daemon.runtime import Runtime, new_tally
@@ -116,7 +117,7 @@ class Hub:
         why = "is outside the daemon's pid namespace" if lineage.hidden else "ended before the daemon could look at it"
         cause = f"{_describe(lineage, process)} {why}, so it is left out, though it may be one of those to record"
         for client in list(self.clients):
-            if lineage.is_in_doubt(client.scope, getattr(client, "uid", None)):
+            if lineage.is_in_doubt(client.scope, client.uid):
                 client.tell(x.Gap(self.new_runtime_id(), cause))
 
     def report_unadmitted(self, lineage: Lineage, process: str, reason: str) -> None:
@@ -219,6 +220,7 @@ class Hub:
         self._alarm = None if delay is None else self.loop.call_later(delay, self._sample)
 
     def _sample(self) -> None:
+        lookout.watch()
         deadline = time.monotonic() + _SAMPLING_BUDGET_SECONDS
         try:
             while self.service.schedule.run_one() and time.monotonic() < deadline:

@@ -14,6 +14,7 @@ from profiling_daemon.daemon.feed import Feed
 from profiling_daemon.daemon.journal import SLACK, note_entry, packet_entry
 from profiling_daemon.daemon.lineage import Lineage
 from profiling_daemon.daemon.logs import log
+from profiling_daemon.daemon.lookout import lookout
 from profiling_daemon.daemon.origin import process_key
 from profiling_daemon.daemon.runtime_socket import would_fill
 from profiling_daemon.daemon.shares import Supply
@@ -298,6 +299,7 @@ class Profile:
 
     def _digest(self) -> None:
         """One packet for each turn of the loop."""
+        lookout.watch()
         if self.feed.undigested_bytes:
             self.feed.digest()
             self._later("digest", 0, self._digest)

@@ -238,6 +238,7 @@ class Runtime:
         self.profile = Profile(self, metadata, raw, lineage, saved.note if saved else {})
         self.profile.open()
         self.socket.is_urgent = self.profile.is_urgent
+        self.socket.keep_unread = self.journal.keep_unread
         log.info("runtime taken back" if saved else "runtime connected", runtime=self.name, uid=self.uid)
 
     def _lose(self, cause: str, size: int = 0, packets: int = 0) -> None:
