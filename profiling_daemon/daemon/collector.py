@@ -1,32 +1,48 @@
-"""Chooses the moment for a full garbage collection, which nothing can interrupt and which can take over 10 ms."""
+"""Chooses the moment for a full garbage collection, which nothing can interrupt and which can take over 10 ms.
+
+It is harmless while no timeline is on, since a socket holds seconds of counter values. Otherwise it waits for as
+long as memory allows.
+"""
 
 import gc
 import sys
 from collections.abc import Callable
 
+_YOUNG_OBJECTS = 500
+_YOUNG_COLLECTIONS = 2  # before their survivors are collected once more; with Python's 10, that takes over 2 ms
 _NEVER = 2**31 - 1
 _WORTHWHILE_GROWTH = 1.25  # of the number of objects since the last full collection
 _URGENT_GROWTH = 2
+_URGENT_DEPARTED_BYTES = 64 << 20
 
 
 class Collector:
-    """Young objects are still collected by Python, a few thousand at a time. `is_calm` says that no timeline flows."""
+    """Young objects are still collected by Python itself.
 
-    def __init__(self, is_calm: Callable[[], bool]) -> None:
+    `departed_bytes` gives the memory of all runtimes that have left, which may lie in a few large objects.
+    """
+
+    def __init__(self, is_harmless: Callable[[], bool], departed_bytes: Callable[[], int]) -> None:
         gc.freeze()  # a full collection would otherwise walk every module
-        young, middle, _ = gc.get_threshold()
-        gc.set_threshold(young, middle, _NEVER)
-        self._is_calm = is_calm
-        self._blocks = sys.getallocatedblocks()
-        self._promotions = gc.get_count()[2]
+        gc.set_threshold(_YOUNG_OBJECTS, _YOUNG_COLLECTIONS, _NEVER)
+        self._is_harmless = is_harmless
+        self._departed_bytes = departed_bytes
+        self._note_state()
 
     def collect_if_due(self) -> None:
-        promotions = gc.get_count()[2]
-        if promotions == self._promotions:  # nothing has grown old since the last look
-            return
-        self._promotions = promotions
-        growth = _WORTHWHILE_GROWTH if self._is_calm() else _URGENT_GROWTH
-        if sys.getallocatedblocks() >= growth * self._blocks:
+        if self._departed_bytes() - self._departed_before > _URGENT_DEPARTED_BYTES or self._has_grown():
             gc.collect()
-            self._blocks = sys.getallocatedblocks()
-            self._promotions = 0
+            self._note_state()
+
+    def _has_grown(self) -> bool:
+        promotions = gc.get_count()[2]
+        if promotions == self._promotions:  # nothing has grown old since the last look, so spare the counting
+            return False
+        self._promotions = promotions
+        growth = _WORTHWHILE_GROWTH if self._is_harmless() else _URGENT_GROWTH
+        return sys.getallocatedblocks() >= growth * self._blocks_before
+
+    def _note_state(self) -> None:
+        self._blocks_before = sys.getallocatedblocks()
+        self._departed_before = self._departed_bytes()
+        self._promotions = gc.get_count()[2]

@@ -14,7 +14,6 @@ from protocol.extension import Gap, ReplayEnd, RuntimeLeft
 
 _ENTRY_SIZE = 200  # what an entry costs in memory beside its bytes
 _FEED_SIZE = 8192
-_RECENT_NS = 10**9
 
 # When it came, whose it is, its weight, its packets, and what they are: values under a section, timeline, or news.
 _Entry = tuple[int, Feed | None, int, bytes, Section | Gap | RuntimeLeft | None]
@@ -25,14 +24,11 @@ class Ring:
 
     def __init__(self, capacity: int) -> None:
         self.size = 0
+        self.departed_bytes = 0  # of every structure whose runtime has left
         self._capacity = capacity
         self._entries: deque[_Entry] = deque()
         self._sections: Counter[Section] = Counter()
         self._complete_since = time.monotonic_ns()
-        self._last_timeline_ns = 0
-
-    def has_recent_timeline(self) -> bool:
-        return time.monotonic_ns() - self._last_timeline_ns < _RECENT_NS
 
     def add_values(self, feed: Feed | None, section: Section, packet: bytes) -> None:
         if section not in self._sections:
@@ -42,14 +38,13 @@ class Ring:
 
     def add_departure(self, feed: Feed) -> None:
         """Its earlier entries go before this one does, so this one carries the weight of its structure."""
-        self.add(feed, b"", RuntimeLeft(feed.info.id), _FEED_SIZE + feed.structure.size + feed.undigested_bytes)
+        weight = _FEED_SIZE + feed.structure.size + feed.undigested_bytes
+        self.departed_bytes += weight
+        self.add(feed, b"", RuntimeLeft(feed.info.id), weight)
 
     def add(self, feed: Feed | None, data: bytes, kind: Section | Gap | RuntimeLeft | None, weight: int = 0) -> None:
         weight += len(data) + _ENTRY_SIZE
-        now = time.monotonic_ns()
-        if kind is None:
-            self._last_timeline_ns = now
-        self._entries.append((now, feed, weight, data, kind))
+        self._entries.append((time.monotonic_ns(), feed, weight, data, kind))
         self.size += weight
         while self.size > self._capacity:
             self._complete_since, _, weight, _, kind = self._entries.popleft()

@@ -59,7 +59,10 @@ async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -
     await hub.keeper.open()
     with contextlib.ExitStack() as stack:
         listeners = open_listeners(config, stack)
-        collector = Collector(is_calm=lambda: not hub.ring.has_recent_timeline())
+        collector = Collector(
+            is_harmless=lambda: not any(feed.info.timeline for feed in hub.feeds),
+            departed_bytes=lambda: hub.ring.departed_bytes,
+        )
         stack.enter_context(lookout.on_duty(after_turn=collector.collect_if_due))
         hub.keeper.start()
         for name, target in plugins.items():
