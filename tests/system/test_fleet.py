@@ -45,7 +45,8 @@ def test_prometheus_counts_every_inference_on_two_boards(processes, classifier_p
         (home / f"{number}").mkdir()
         board = Processes(home / f"{number}")  # ended with the rest, since they bear the test's mark
         namespace = Namespace(board)
-        exporter = Exporter(board, "--connect", Daemon(board, namespace=namespace).start().address)
+        daemon = Daemon(board, namespace=namespace).start()
+        exporter = Exporter(board, "--connect", daemon.address)
         configuration = configuration.replace(f"board-{number}:9464", exporter.place)
         programs.append(Classifier(board, namespace.command(classifier_path), timeline=number - 1))
     (home / "prometheus.yml").write_text(configuration)
@@ -61,7 +62,7 @@ def test_prometheus_counts_every_inference_on_two_boards(processes, classifier_p
         return [float(series["value"][1]) for series in answer["data"]["result"]]
 
     programs[0].run(130)
-    programs[1].run(70)
+    programs[1].run_in_step(70, daemon)
     wait_until(lambda: query(example(PAGE, "promql")) == [200])
     assert query('profiling_timeline_layer_executions_total{layer="conv1", process="classifier"}') == [70]
     promtool("check", "metrics", input=exporter.text())

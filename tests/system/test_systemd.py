@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from profiling_daemon.address import ARMNN_ADDRESS
 from tests.docs import example
 from tests.processes import ROOT, Classifier, require
 from tests.reports import layer_counts
@@ -75,13 +76,15 @@ def test_units_are_valid_and_sandboxed(machine, unit):
     assert "Overall exposure" in machine.sh(f"systemd-analyze security --offline=true --threshold=20 {unit}")
 
 
-def test_it_runs_unprivileged_with_a_status_line_and_sees_other_users_programs(machine, classifier):
+def test_it_runs_unprivileged_with_a_status_line_and_sees_other_users_programs(machine, classifier, processes):
     program = classifier()
     assert machine.sh(f"stat -c %U /proc/{machine.show('MainPID')}") == "profiling-daemon"
     wait_until(lambda: machine.show("StatusText") == "runtimes: 1, clients: 0")
     program.run(10)
-    watched = machine.sh("profiling-daemon watch --period 100ms --duration 1s")
-    assert all(text in watched for text in ("Inferences run  +10 ", "Resident memory", "CPU busy"))
+    watcher = processes.start([*machine.enter, "profiling-daemon", "watch", "--period", "100ms"])
+    wait_until(lambda: all(text in watcher.out() for text in ("Inferences run  +10 ", "Resident memory", "CPU busy")))
+    psutil.Process(watcher.pid).children()[0].terminate()
+    watcher.wait(TIMEOUT)
     program.finish()
 
 
@@ -122,10 +125,43 @@ def test_a_program_survives_and_is_profiled_again(machine, classifier, upset):
 
     save = "profiling-daemon record --last 1m -o /tmp/past --force; profiling-daemon report /tmp/past --json"
     earlier = layer_counts(json.loads(machine.sh(save)))
-    program.run(20)
+    program.run(4)  # so few that they fit the socket, however long the daemon is kept waiting
     program.finish()
     later = layer_counts(json.loads(machine.sh(save)))
-    assert {layer: later[layer] - earlier.get(layer, 0) for layer in LAYERS} == dict.fromkeys(LAYERS, 20)
+    assert {layer: later[layer] - earlier.get(layer, 0) for layer in LAYERS} == dict.fromkeys(LAYERS, 4)
+
+
+def test_the_daemons_memory_limit_does_not_reach_the_keeper(machine):
+    keeper = "profiling-daemon-keeper.service"
+    assert machine.show("MemoryMax") == str(1 << 30)
+    assert machine.show("OOMPolicy") == "continue"
+    assert machine.status()["keeper_pid"] == int(machine.show("MainPID", keeper))
+    assert machine.show("ControlGroup", keeper) == f"/system.slice/{keeper}"
+    assert [machine.show("MemoryMax", unit) for unit in (keeper, "system.slice")] == ["infinity"] * 2
+
+
+def test_a_plug_in_can_be_given_devices_and_still_cannot_set_the_clock(machine):
+    assert machine.show("ProtectClock") == "no"  # before systemd 252, it closes the list of devices
+    allowed = set(machine.show("SystemCallFilter").split())
+    assert "read" in allowed
+    assert not allowed & {"adjtimex", "clock_adjtime", "clock_settime", "settimeofday"}
+
+
+def test_the_sandboxed_keeper_has_room_for_one_users_crowd(machine, classifier, processes):
+    drop_in = "/etc/systemd/system/profiling-daemon-keeper.service.d"
+    restart = f"systemctl daemon-reload; systemctl restart profiling-daemon-keeper; systemctl restart {DAEMON}"
+    machine.sh(f"mkdir {drop_in}; printf '[Service]\\nLimitNOFILE=128\\n' >{drop_in}/few.conf; {restart}")
+    source = (
+        "import os, socket; os.setuid(12345); crowd = [socket.socket(1) for _ in range(400)]; "
+        f"[s.connect({ARMNN_ADDRESS.unix_name!r}) for s in crowd]; print('connected', flush=True); input()"
+    )
+    crowd = processes.start([*machine.enter, "python3", "-c", source], stdin=subprocess.PIPE)
+    wait_until(crowd.out)
+    program = classifier()
+    wait_until(lambda: [r["uid"] for r in machine.status()["runtimes"] if r["state"] == "profiled"] == [65534])
+    program.finish()
+    crowd.communicate("\n")
+    machine.sh(f"rm -r {drop_in}; {restart}")
 
 
 def test_the_journal_has_the_right_priorities(machine):
