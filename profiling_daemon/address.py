@@ -66,9 +66,20 @@ SYSTEM_GROUP = "profiling-daemon"
 
 
 def user_address() -> Address:
-    """Where a user's own daemon listens."""
-    directory = os.environ.get("XDG_RUNTIME_DIR") or f"/tmp/profiling-daemon-{os.getuid()}"
-    return Address("unix", f"{directory}/profiling-daemon.sock")
+    """Where a user's own daemon listens: in XDG_RUNTIME_DIR if that can be used, and otherwise under /tmp."""
+    directory = os.environ.get("XDG_RUNTIME_DIR", "")
+    path = f"{directory}/profiling-daemon.sock"
+    can_listen = _is_ours(directory) and os.path.isdir(directory) and os.access(directory, os.W_OK | os.X_OK)
+    if directory and len(os.fsencode(path)) < _SUN_PATH and (can_listen or _is_ours(path)):
+        return Address("unix", os.path.abspath(path))
+    return Address("unix", f"/tmp/profiling-daemon-{os.getuid()}/profiling-daemon.sock")
+
+
+def _is_ours(path: str) -> bool:
+    try:
+        return os.stat(path).st_uid == os.geteuid()
+    except OSError:
+        return False
 
 
 def runtime_address() -> Address:

@@ -24,7 +24,7 @@ def guarded(command: Callable[[], object]) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _unwind)
-    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
+    _fill_closed_streams()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         try:
@@ -41,6 +41,13 @@ def guarded(command: Callable[[], object]) -> None:
         if not isinstance(error, BrokenPipeError):
             say(f"error: {error}")
         sys.exit(1)
+
+
+def _fill_closed_streams() -> None:
+    """Otherwise a socket or a capture would take a standard stream's number. A child still finds it closed."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
 
 
 def _unwind(number: int, frame: FrameType | None) -> None:

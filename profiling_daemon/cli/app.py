@@ -124,6 +124,9 @@ def run(
         Path | None, typer.Option("-o", "--output", metavar="FILE", help="Keep the capture in this file.")
     ] = None,
     force: Force = False,
+    no_timeline: Annotated[
+        bool, typer.Option("--no-timeline", help="Turn no timeline on: record counters, and what flows anyway.")
+    ] = False,
     connect: Connect = None,
     tls: Tls = None,
 ) -> None:
@@ -132,16 +135,19 @@ def run(
     Only the program and its children are touched. A daemon is started if none runs. The exit status is the program's.
 
     \b
-    Arm NN's timeline has risks for the program:
+    Arm NN's timeline has risks for the program, which --no-timeline avoids:
     - inferences of about 1 ms or less can throw BufferExhaustion;
     - turning it on while a network loads crashes about 1 run in 100
       (setting m_TimelineEnabled in the program avoids that);
+    - a network of about 500 layers or more fails to load;
+    - the asynchronous Execute aborts at its 16th inference, unless the
+      daemon has turned the timeline off by then, as it tries to;
     - a layer name that is not ASCII makes LoadNetwork fail;
     - after 15 networks are unloaded, every load and inference fails.
     """
     from profiling_daemon.cli import run
 
-    raise typer.Exit(run.run(command, output, force, connect, tls))
+    raise typer.Exit(run.run(run.Request(command, output, force, not no_timeline, connect, tls)))
 
 
 @app.command()

@@ -16,31 +16,40 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM] + ([] if ignored else [signal.SIGHUP])
 
 
-def run(command: Coroutine[Any, Any, T]) -> T:
-    """A signal abandons the command, unless it has called `stop_event`."""
+def run(command: Coroutine[Any, Any, T], signals: list[signal.Signals] | None = None) -> T:
+    """A signal abandons the command, unless it has called `stop_event`. `signals` are by default `stop_signals`."""
 
     async def main() -> T:
         task = asyncio.ensure_future(command)
-        for number in stop_signals():
+        for number in stop_signals() if signals is None else signals:
             asyncio.get_running_loop().add_signal_handler(number, task.cancel, number)
-        try:
-            return await task
-        except asyncio.CancelledError as cancelled:
-            raise SystemExit(128 + int(cancelled.args[0] if cancelled.args else signal.SIGINT)) from None
+        return await task
 
-    handlers = {number: signal.getsignal(number) for number in stop_signals()}
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     try:
         return uvloop.run(main())
+    except asyncio.CancelledError as cancelled:
+        if not cancelled.args or cancelled.args[0] == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise SystemExit(128 + int(cancelled.args[0])) from None
     finally:
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            if signal.getsignal(number) != handler:
+                signal.signal(number, handler)
 
 
-def stop_event(duration: float | None = None) -> asyncio.Event:
-    """From now on, a signal or the end of the duration sets this event."""
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+def stop_event(duration: float | None = None, signalled: asyncio.Event | None = None) -> asyncio.Event:
+    """From now on, a signal or the end of the duration sets this event. Only a signal sets `signalled`."""
+    stop = asyncio.Event()
+    loop = asyncio.get_running_loop()
+
+    def on_signal() -> None:
+        stop.set()
+        if signalled:
+            signalled.set()
+
     for number in stop_signals():
-        loop.add_signal_handler(number, stop.set)
+        loop.add_signal_handler(number, on_signal)
     if duration:
         loop.call_later(duration, stop.set)
     return stop

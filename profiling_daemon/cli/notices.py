@@ -13,7 +13,7 @@ def notice(link: Link, event: Event) -> str | None:
         case Gap(runtime, cause, size):
             info = link.decoder.runtimes.get(runtime)
             place, amount = f" in {info.name}" if info else "", f" of {format_size(size)}" if size else ""
-            return f"gap{amount}{place}: {cause}" + ("" if runtime else "; reconnecting")
+            return f"gap{amount}{place}: {cause}" + ("" if runtime or link.closed else "; reconnecting")
         case Reconnected():
             return "reconnected"
         case Refusal(backend, reason):

@@ -10,13 +10,17 @@ from profiling_daemon.client.capture import check_free
 from profiling_daemon.errors import ProfilingError
 
 
-@contextlib.contextmanager
-def drafted(path: Path, force: bool, inputs: Iterable[Path]) -> Iterator[Path]:
-    """A name to write under, which becomes `path` if the block succeeds. A device or a pipe is written directly."""
+def check_not_input(path: Path, inputs: Iterable[Path]) -> None:
     for source in inputs:
         with contextlib.suppress(OSError):
             if path.is_file() and path.samefile(source):
                 raise ProfilingError(f"{path} is this command's input. Choose another name")
+
+
+@contextlib.contextmanager
+def drafted(path: Path, force: bool, inputs: Iterable[Path]) -> Iterator[Path]:
+    """A name to write under, which becomes `path` if the block succeeds. A device or a pipe is written directly."""
+    check_not_input(path, inputs)
     check_free(path, force)
     if os.path.exists(path) and not os.path.isfile(path):
         yield path

@@ -1,5 +1,7 @@
 """`record`."""
 
+import asyncio
+
 from profiling_daemon.cli import loop
 from profiling_daemon.cli.notices import mention_unmatched, notice
 from profiling_daemon.cli.text import say
@@ -23,13 +25,14 @@ async def record(
             say(message)
 
     async with recorder:
-        stop = loop.stop_event(duration)
         await recorder.begin(patterns, period, timeline)
+        signalled = asyncio.Event()
+        stop = loop.stop_event(duration, signalled)
         mention_unmatched(link, patterns, say)
         if pid and not link.decoder.runtimes:
             say(f"no runtime of pid {pid} is connected yet; waiting for one. `profiling-daemon status` lists them")
         say(f"recording to {recorder.writer.path}" + ("" if duration else "; Ctrl-C stops"))
-        await recorder.follow(stop, tell)
+        await recorder.follow(stop, tell, hurry=signalled)
     say(_saved(recorder))
 
 

@@ -1,162 +1,156 @@
 """`run`: one program, recorded from its start to its end."""
 
-import asyncio
-import contextlib
-import ctypes
 import os
 import secrets
-import shutil
 import signal
-import subprocess
+import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
-from profiling_daemon.address import (
-    RUN_VARIABLE,
-    RUNTIME_VARIABLE,
-    TIMELINE_VARIABLE,
-    Address,
-    runtime_address,
-    user_address,
-)
+from profiling_daemon.address import RUN_VARIABLE, TIMELINE_VARIABLE, Address
 from profiling_daemon.cli import loop
-from profiling_daemon.cli.launch import open_or_start
+from profiling_daemon.cli.inheritance import Inheritance
+from profiling_daemon.cli.launch import reach_daemon
 from profiling_daemon.cli.notices import notice
-from profiling_daemon.cli.output import drafted
+from profiling_daemon.cli.output import check_not_input
+from profiling_daemon.cli.program import PASSED_ON, NotStartedError, Program, find
 from profiling_daemon.cli.text import say, silence_stdout
 from profiling_daemon.client.events import Event
 from profiling_daemon.client.recorder import Recorder
-from profiling_daemon.errors import CaptureError, ProfilingError
-from protocol.extension import Refusal, Scope
+from profiling_daemon.errors import CaptureError
+from protocol.extension import Refusal, RuntimeInfo, Scope
 
 _PERIOD = 0.1
-_PR_SET_CHILD_SUBREAPER = 36
-_NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as in a shell
 _NO_RUNTIME = (
     "no runtime connected. An Arm NN program must set CreationOptions.m_ProfilingOptions.m_EnableProfiling, "
     "and a Python program must make a profiling_daemon.Runtime()"
 )
+_NO_INFERENCE = "No inference was recorded. If some ran, set m_TimelineEnabled in the program."
+_TIMELINE_LEFT_OFF = "No inference was recorded, because of --no-timeline."
 
 
-class _NotStartedError(ProfilingError):
-    def __init__(self, program: str, cause: str | None, status: int) -> None:
-        super().__init__(f"cannot run {program}: {cause}")
-        self.status = status
+@dataclass(frozen=True, slots=True)
+class Request:
+    command: list[str]
+    output: Path | None
+    force: bool
+    timeline: bool
+    address: Address | None
+    tls: Path | None
 
 
-def run(command: list[str], output: Path | None, force: bool, address: Address | None, tls: Path | None) -> int:
-    with tempfile.TemporaryDirectory(prefix="profiling-daemon-") as scratch:
-        path = output or Path(scratch, "run.capture")
-        try:
-            status = loop.run(_record(command, path, force, address, tls))
-        except _NotStartedError as error:
-            say(f"error: {error}")
-            return error.status
-        if path.is_file():
-            try:
-                _report(path)
-            except BrokenPipeError:
-                silence_stdout()
-            if output:
-                say(f"saved {output}")
-        else:
-            say(f"there is no report, since {output} cannot be read back")
-    return status
+@dataclass(frozen=True, slots=True)
+class _Outcome:
+    returncode: int  # negative for a signal
+    capture: Path
+    timelines: list[RuntimeInfo]  # each runtime as it last was with its timeline on
+
+    @property
+    def status(self) -> int:
+        return 128 - self.returncode if self.returncode < 0 else self.returncode
 
 
-def _find(program: str) -> Path:
-    if found := shutil.which(program):
-        return Path(found)
-    if "/" in program and os.path.exists(program):
-        raise _NotStartedError(program, "it is not executable", _NOT_EXECUTABLE)
-    raise _NotStartedError(program, "there is no such program", _NOT_FOUND)
-
-
-def _report(path: Path) -> None:
-    from profiling_daemon.analysis.report import NO_TIMELINE, document
-    from profiling_daemon.cli.report import read, show, warn_of_losses
-
-    result = document(read(path))
-    if not result["runtimes"]:
-        warn_of_losses(result)
-        return say(_NO_RUNTIME)
-    if NO_TIMELINE in result["notes"]:
-        result["notes"].remove(NO_TIMELINE)
-        result["notes"].append("No inference was recorded. If some ran, set m_TimelineEnabled in the program.")
-    return show(result)
-
-
-async def _record(command: list[str], path: Path, force: bool, address: Address | None, tls: Path | None) -> int:
-    """The file takes its name only once the program has started, so that a failure replaces nothing."""
-
-    def tell(event: Event) -> None:
-        if not isinstance(event, Refusal) and (message := notice(link, event)):  # the report has the refusals
-            say(message)
-
+def run(request: Request) -> int:
+    """Returns the program's exit status, as a shell would give it."""
+    inheritance = Inheritance.read()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # while it is ignored, Linux discards exit statuses
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
+    abandoning = [number for number in loop.stop_signals() if number not in inheritance.ignored]
     try:
-        runtime_socket = runtime_address()
-    except ValueError as error:
-        raise ProfilingError(f"{RUNTIME_VARIABLE}: {error}") from None
-    program = None
+        with tempfile.TemporaryDirectory(prefix="profiling-daemon-") as scratch:
+            outcome = loop.run(_record(request, inheritance, Path(scratch)), abandoning)
+            _conclude(request, outcome)
+    except NotStartedError as error:
+        say(f"error: {error}")
+        return error.status
+    except KeyboardInterrupt:
+        _die_of_interrupt()
+    if outcome.returncode == -signal.SIGINT:
+        _die_of_interrupt()
+    return outcome.status
+
+
+def _die_of_interrupt() -> NoReturn:
+    """A shell leaves its loop or script only if the command died of the Ctrl-C. No exit status will do."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGINT)
+    sys.exit(128 + signal.SIGINT)  # pid 1 cannot die of its own signal
+
+
+async def _record(request: Request, inheritance: Inheritance, scratch: Path) -> _Outcome:
+    path = request.output or scratch / "run.capture"
+    check_not_input(path, [find(request.command[0]), *map(Path, request.command[1:])])
     token = secrets.token_hex(8)
     scope = Scope(os.getpid(), descendants=True, run_token=token)
+    recorder, variables = await reach_daemon(
+        lambda address: Recorder(path, request.force, address, request.tls, scope), request.address, scratch
+    )
+    variables[RUN_VARIABLE] = " ".join([*os.environ.get(RUN_VARIABLE, "").split(), token])
+    if request.timeline:
+        variables[TIMELINE_VARIABLE] = "1"
+    timelines: dict[int, RuntimeInfo] = {}
+
+    def on_event(event: Event) -> None:
+        if isinstance(event, RuntimeInfo) and event.timeline:
+            timelines[event.id] = event
+        message = notice(recorder.link, event)
+        if message and not isinstance(event, Refusal):  # the report has the refusals
+            say(message)
+
+    program = None
     try:
-        async with contextlib.AsyncExitStack() as stack:
-            with drafted(path, force, [_find(command[0]), *map(Path, command[1:])]) as draft:
-                recorder = Recorder(draft, True, address, tls, scope)
-                link = recorder.link
-                await open_or_start(link, address or user_address(), runtime_socket)
-                await stack.enter_async_context(recorder)
-                await recorder.begin((), _PERIOD, activate=True)
-                environment = {**os.environ, TIMELINE_VARIABLE: "1"}
-                environment[RUN_VARIABLE] = " ".join([*os.environ.get(RUN_VARIABLE, "").split(), token])
-                if str(runtime_socket) not in (sockets := (await link.status())["runtime_sockets"]):
-                    environment.setdefault(RUNTIME_VARIABLE, sockets[0])
-                program = _Program(command, environment)
-            recorder.writer.path = path
-            await recorder.follow(program.ended, tell)
-            for info in link.decoder.runtimes.values():
+        async with recorder:
+            await recorder.begin((), _PERIOD, activate=request.timeline)
+            program = Program(request.command, inheritance, variables)
+            await recorder.follow(program.ended, on_event, hurry=program.told_to_stop)
+            for info in recorder.link.decoder.runtimes.values():
                 say(f"warning: {info.process} (pid {info.pid}) is still running, and is recorded no further")
     except CaptureError as error:
         if program is None:
             raise
-        say(f"error: {error}. The program runs on, unrecorded")
+        say(f"error: {error}" + ("" if program.ended.is_set() else ". The program runs on, unrecorded"))
+    finally:
+        if program is None:
+            recorder.writer.discard()
     await program.ended.wait()
-    return program.status
+    return _Outcome(program.returncode, recorder.writer.location, list(timelines.values()))
 
 
-class _Program:
-    def __init__(self, command: list[str], environment: dict[str, str]) -> None:
-        self.ended = asyncio.Event()
-        self.status = 0
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # its orphans then stay our descendants
-        try:
-            self._process = subprocess.Popen(command, env=environment, close_fds=False)
-        except OSError as error:
-            raise _NotStartedError(command[0], error.strerror, _NOT_EXECUTABLE) from None
-        running = asyncio.get_running_loop()
-        for number in loop.stop_signals():
-            running.add_signal_handler(number, self._forward, number)
-        running.run_in_executor(None, self._reap).add_done_callback(lambda _: self.ended.set())
-
-    def _reap(self) -> None:
-        while (ended := os.wait())[0] != self._process.pid:
-            pass
-        self._process.returncode = code = os.waitstatus_to_exitcode(ended[1])
-        self.status = 128 - code if code < 0 else code
-        if code < 0:
-            say(f"the program was ended by a signal: {signal.strsignal(-code)}")
-
-    def _forward(self, number: signal.Signals) -> None:
-        if self._process.returncode is None and not (number == signal.SIGINT and _in_foreground()):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._process.pid, number)
-
-
-def _in_foreground() -> bool:
-    """If so, the terminal has sent Ctrl-C to the program too."""
+def _conclude(request: Request, outcome: _Outcome) -> None:
+    """Tells the user how it went. Nothing that fails here changes the exit status."""
+    if outcome.returncode < 0:
+        say(f"the program was ended by a signal: {signal.strsignal(-outcome.returncode)}")
+    if not outcome.capture.is_file():
+        say(f"there is no report, since {outcome.capture} cannot be read back")
+        return
     try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
+        _report(request, outcome)
+    except (OSError, CaptureError) as error:
+        silence_stdout()
+        if not isinstance(error, BrokenPipeError):
+            say(f"error: cannot print the report: {error}")
+    if request.output:
+        say(f"saved {outcome.capture}")
+
+
+def _report(request: Request, outcome: _Outcome) -> None:
+    from profiling_daemon.analysis.report import NO_TIMELINE, document
+    from profiling_daemon.cli.blame import blame_timeline
+    from profiling_daemon.cli.report import read, show, warn_of_losses
+
+    result = document(read(outcome.capture))
+    if not result["runtimes"]:
+        warn_of_losses(result)
+        say(_NO_RUNTIME)
+        return
+    blame = blame_timeline(outcome.status, outcome.timelines, result)
+    if NO_TIMELINE in result["notes"]:
+        result["notes"].remove(NO_TIMELINE)
+        if not blame:
+            result["notes"].append(_NO_INFERENCE if request.timeline else _TIMELINE_LEFT_OFF)
+    show(result)
+    sys.stdout.flush()
+    for line in blame:
+        say(line)

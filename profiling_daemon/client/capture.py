@@ -1,6 +1,8 @@
 """Capture files: the daemon's stream in checksummed zstd frames. `docs/captures.md` gives the format."""
 
+import contextlib
 import os
+import stat
 import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -32,16 +34,25 @@ def check_free(path: Path, force: bool) -> None:
 
 
 class CaptureWriter:
-    """The file is made by the first `flush`, so a recording that never starts destroys nothing."""
+    """The file is made by the first `flush`.
+
+    An existing file is replaced only by a finished capture. Until then the new one is a draft beside it.
+    """
 
     def __init__(self, path: Path, force: bool = False) -> None:
         check_free(path, force)
         self.path = path
+        self.location = path  # where the bytes are now
         self.size = 0
         self._force = force
         self._file: BinaryIO | None = None
+        self._removable = False
         self._buffer = bytearray()
         self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
+
+    @property
+    def is_draft(self) -> bool:
+        return self.location != self.path
 
     def write(self, packets: bytes) -> None:
         self._buffer += packets
@@ -57,23 +68,64 @@ class CaptureWriter:
     def finish(self) -> None:
         self.flush()
         self._append(_MARKER.pack(_END, 4, 0))
+        if self._file and self.is_draft:
+            with self._explained():
+                os.fsync(self._file.fileno())  # some file systems report a full disk only now
+                self.location.replace(os.path.realpath(self.path))
+            self.location = self.path
 
     def close(self) -> None:
         if self._file:
             self._file.close()
 
+    def discard(self) -> None:
+        """Removes the file that this writer made, if it made one."""
+        if self._removable:
+            self._removable = False
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.realpath(self.location))
+
     def _append(self, data: bytes) -> None:
-        try:
+        with self._explained():
             if self._file is None:
-                check_free(self.path, self._force)
-                self._file = self.path.open("wb", buffering=0)
+                self._file = self._open()
                 data = _SIGNATURE + VERSION.to_bytes(4, "little") + data
-            while data:
-                written = self._file.write(data)
-                self.size, data = self.size + written, data[written:]
+            unwritten = memoryview(data)
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
+        self.size += len(data)
+
+    def _open(self) -> BinaryIO:
+        check_free(self.path, self._force)
+        if os.path.isfile(self.path):
+            return self._open_draft()
+        is_new = not os.path.exists(self.path)  # or else it is a device or a pipe
+        file = self.path.open("wb", buffering=0)
+        self._removable = is_new
+        return file
+
+    def _open_draft(self) -> BinaryIO:
+        old = Path(os.path.realpath(self.path))
+        mode = stat.S_IMODE(old.stat().st_mode)
+        draft = old.with_name(f"{old.name[:50]}.{os.urandom(4).hex()}.partial")
+        file = open(draft, "xb", buffering=0, opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115
+        self.location = draft
+        self._removable = True
+        return file
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
-            kept = ". What was written before still opens" if self.size else ""
-            raise CaptureError(f"cannot write {self.path}: {error.strerror}{kept}") from None
+            message = f"cannot write {self.path}: {error.strerror}"
+            if self.is_draft:
+                message += ". The old file is unchanged"
+            if self.size:
+                message += ". What was written before still opens" + (f": {self.location}" if self.is_draft else "")
+            else:
+                self.discard()
+            raise CaptureError(message) from None
 
 
 def read_stream(path: Path, progress: Progress = lambda _: None) -> Iterator[bytes | Damage]:

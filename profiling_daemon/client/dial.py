@@ -61,12 +61,23 @@ async def _open(address: Address, tls: Path | None) -> Streams:
     if address.scheme == "unix":
         if address == user_address() and os.stat(address.location).st_uid != os.geteuid():
             raise DaemonUnavailableError(f"{address} should be your own daemon's socket, but belongs to another user")
-        return await asyncio.open_unix_connection(address.unix_name, limit=READ_SIZE)
+        return await asyncio.open_unix_connection(sock=_connect_unix(address), limit=READ_SIZE)
     context = client_context(tls) if address.scheme == "tls" else None
     reader, writer = await asyncio.open_connection(address.location, address.port, ssl=context, limit=READ_SIZE)
     sock: socket.socket = writer.get_extra_info("socket")
     keep_alive(sock)
     return reader, writer
+
+
+def _connect_unix(address: Address) -> socket.socket:
+    """Given an abstract name, uvloop's own connect would cut it at the leading zero."""
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        sock.connect(address.unix_name)  # a Unix socket connects or fails at once
+    except OSError:
+        sock.close()
+        raise
+    return sock
 
 
 def explain_silence(address: Address, tls: Path | None) -> str:

@@ -66,6 +66,16 @@ class Link:
     def connected(self) -> bool:
         return self._streams is not None
 
+    def abandon(self, cause: str) -> None:
+        """Hangs up for good, and marks what was still on its way as a gap."""
+        self._closed = True
+        if self.connected:
+            self._break_off(cause)
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
     def watch(self, patterns: tuple[str, ...], period: float) -> None:
         if not 1 <= round(period * 1e6) <= p.MAX_VALUE:
             raise ValueError(f"a period of {period} s is out of range: PIPE allows 1 µs to 71 minutes")
@@ -193,12 +203,15 @@ class Link:
     def _lose(self, cause: str) -> None:
         if self._streams:
             self._farewell = cause
-            self._hang_up()
-            gap = x.Gap(0, f"the connection to the daemon was lost: {cause}")
-            self.events += self.decoder.table.settle()
-            self._queue(gap)
-            if self._tap:
-                self._tap(encode(gap))
+            self._break_off(f"the connection to the daemon was lost: {cause}")
+
+    def _break_off(self, cause: str) -> None:
+        self._hang_up()
+        gap = x.Gap(0, cause)
+        self.events += self.decoder.table.settle()
+        self._queue(gap)
+        if self._tap:
+            self._tap(encode(gap))
 
     def _lost(self) -> DaemonUnavailableError:
         return DaemonUnavailableError(f"lost the daemon at {self.address}: {self._farewell or 'the client is closed'}")

@@ -10,11 +10,12 @@ from profiling_daemon.address import Address
 from profiling_daemon.client.capture import CaptureWriter
 from profiling_daemon.client.events import Event
 from profiling_daemon.client.link import Link
-from profiling_daemon.errors import DaemonUnavailableError
+from profiling_daemon.errors import CaptureError, DaemonUnavailableError
 from protocol import extension as x
 from protocol.packets import ActivateTimeline
 
 _FLUSH_SECONDS = 0.5  # what a recorder that is killed loses, at most
+_HURRIED_SECONDS = 3  # how long a recorder that was signalled waits for what the daemon still holds
 
 
 class Recorder:
@@ -33,6 +34,8 @@ class Recorder:
         with contextlib.closing(self.writer):
             if kind is None:
                 self.writer.finish()
+            elif self.writer.is_draft and not issubclass(kind, CaptureError):  # which says where the draft is
+                self.writer.discard()
 
     async def begin(self, patterns: tuple[str, ...], period: float, activate: bool) -> None:
         """Returns once the daemon has acted on the request. The file is made first, in case it cannot be."""
@@ -46,8 +49,13 @@ class Recorder:
         assert isinstance(end, x.ReplayEnd)
         return end
 
-    async def follow(self, stop: asyncio.Event, on_event: Callable[[Event], None]) -> None:
-        """Until `stop` is set, and then whatever the daemon still holds for us."""
+    async def follow(
+        self, stop: asyncio.Event, on_event: Callable[[Event], None], hurry: asyncio.Event | None = None
+    ) -> None:
+        """Until `stop` is set, and then whatever the daemon still holds for us.
+
+        On a slow link that can take minutes. Once `hurry` is set it gets a few seconds, and the rest is a gap.
+        """
 
         async def read() -> None:
             async for event in self.link:
@@ -60,10 +68,30 @@ class Recorder:
                 self.writer.flush()
             if reading.done():
                 reading.result()
-            with contextlib.suppress(DaemonUnavailableError):  # the file then ends with a gap
-                await self.link.ask(x.SyncRequest())
+            await self._drain(hurry or asyncio.Event())
         finally:
             reading.cancel()
             stopping.cancel()
         while self.link.events:
             on_event(self.link.events.popleft())
+
+    async def _drain(self, hurry: asyncio.Event) -> None:
+        async def sync() -> None:
+            with contextlib.suppress(DaemonUnavailableError):  # the file then ends with a gap
+                await self.link.ask(x.SyncRequest())
+
+        async def lose_patience() -> None:
+            await hurry.wait()
+            await asyncio.sleep(_HURRIED_SECONDS)
+
+        syncing = asyncio.create_task(sync())
+        waiting = asyncio.create_task(lose_patience())
+        try:
+            await asyncio.wait([syncing, waiting], return_when=asyncio.FIRST_COMPLETED)
+            if syncing.done():
+                syncing.result()
+            else:
+                self.link.abandon("a signal stopped the recording before the daemon had sent all that it held")
+        finally:
+            syncing.cancel()
+            waiting.cancel()
