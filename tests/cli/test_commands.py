@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pty
 import signal
@@ -17,16 +18,20 @@ from tests.waiting import TIMEOUT, wait_until
 ONE_SPAN = "import profiling_daemon\nruntime = profiling_daemon.Runtime()\nwith runtime.span('quick'): pass\n"
 
 
-def on_terminal(*args):
-    output = []
+def on_terminal(*args, interrupt_at=None):
+    output = b""
     leader, follower = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "80", "LINES": "40"}
     with subprocess.Popen([*CLI, *args], stdin=follower, stdout=follower, stderr=follower, env=environment) as process:
         os.close(follower)
-        with open(leader, "rb", buffering=0) as terminal, pytest.raises(OSError, match="Input/output error"):
-            output.extend(iter(lambda: terminal.read(65536), b""))
+        with open(leader, "rb", buffering=0) as terminal, contextlib.suppress(OSError):  # how a terminal ends
+            for shown in iter(lambda: terminal.read(65536), b""):
+                output += shown
+                if interrupt_at and interrupt_at in output:
+                    process.send_signal(signal.SIGINT)
+                    interrupt_at = None
     assert process.returncode == 0
-    return b"".join(output).decode()
+    return output.decode()
 
 
 def test_every_command_is_in_the_help():
@@ -74,7 +79,7 @@ def test_watch_waits_for_a_pattern_that_matches_nothing_yet(daemon, fake, proces
 
 
 def test_watch_draws_a_table_on_a_terminal(daemon):
-    assert all(text in on_terminal("watch", "--period", "50ms", "--duration", "1s") for text in ("Total", "iB"))
+    assert "Total" in on_terminal("watch", "--period", "50ms", interrupt_at=b"iB")
 
 
 def test_a_closed_pipe_ends_a_command_quietly(daemon, processes):
@@ -94,14 +99,16 @@ def test_a_full_or_closed_stdout_gives_no_traceback(args):
     assert (redirected(">/dev/full", 1), redirected(">&-", 0)) == ("error: [Errno 28] No space left on device\n", "")
 
 
-def test_a_pattern_that_is_only_part_of_a_name_gets_a_suggestion(daemon):
-    assert "Did you mean '*CPU busy*'?" in cli("watch", "CPU busy [cpu 0]", "--duration", "10ms").stderr
+def test_a_pattern_that_is_only_part_of_a_name_gets_a_suggestion(daemon, processes):
+    watcher = processes.cli("watch", "CPU busy [cpu 0]")
+    assert "Did you mean '*CPU busy*'?" in wait_until(watcher.err)
 
 
 def test_long_work_shows_progress_on_a_terminal(home):
     loop = Loop()
     (home / "long").write_bytes(loop.opening + loop.directory + loop.structure + loop.inferences(2000))
-    assert all(text in on_terminal("report", "long") for text in ("Reading long", "2,000 inferences"))
+    shown = on_terminal("report", "long")
+    assert all(text in shown for text in ("Reading long", "2,000 inferences"))
 
 
 def test_dump_lists_packets_and_records():
@@ -164,7 +171,7 @@ def test_a_run_that_cannot_start_replaces_nothing(daemon, home, output, status):
         (home / name).write_text("no interpreter is named")
     (home / "script").chmod(0o755)
     cli("run", "--force", "-o", output, "./script", "input", status=status)
-    assert ((home / output).read_text(), list(home.glob(".*"))) == ("no interpreter is named", [])
+    assert ((home / output).read_text(), list(home.glob("*.partial"))) == ("no interpreter is named", [])
 
 
 def test_run_exits_as_the_program_did_though_nobody_reads_the_report(daemon, processes):

@@ -107,10 +107,22 @@ def test_a_recorder_that_runs_out_of_room_says_so_and_its_file_opens(daemon, fak
     assert 400 < inference_count(report_of(recorder.path)) < 5000
 
 
-def test_an_existing_file_is_overwritten_only_with_force(daemon, home):
+def test_an_existing_file_is_overwritten_only_with_force(daemon, fake, processes, home):
     (home / "file").write_text("mine")
     assert "--force" in cli("record", "-o", "file", status=1).stderr
     cli("record", "-o", "file", "--force", "--connect", f"unix:{home}/nobody", status=1)
     assert (home / "file").read_text() == "mine"
-    cli("record", "-o", "file", "--force", "--duration", "300ms", "--counter", "memory used")
-    assert [counter["name"] for counter in report_of(home / "file")["counters"]] == ["Memory used"]
+    (home / "file").chmod(0o600)
+    recorder = record(processes, "--force", name="file")
+    Player(fake()).infer(9)
+    assert (home / "file").read_text() == "mine"
+    assert inference_count(stop(recorder)) == 9
+    assert ((home / "file").stat().st_mode & 0o777, list(home.glob("*.partial"))) == (0o600, [])
+
+
+def test_a_signal_stops_a_recorder_whose_link_is_slow(daemon, processes):
+    recorder = record(processes)
+    daemon.process.send_signal(signal.SIGSTOP)  # the slowest link of all
+    report = stop(recorder)
+    assert [loss["message"] for loss in report["losses"] if "a signal stopped the recording" in loss["message"]]
+    assert "reconnecting" not in recorder.err()

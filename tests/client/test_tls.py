@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from profiling_daemon.cli import certs
-from tests.processes import Namespace, cli
+from tests.processes import CLI, Namespace, cli
+from tests.waiting import wait_until
 
 BOARD, ADDRESS = "192.0.2.1", "tls:192.0.2.1:7700"
 STRANGER = f"""
@@ -49,10 +50,11 @@ def refusal(laptop, *args, address=ADDRESS):
     return result.stderr
 
 
-def test_a_client_with_a_certificate_streams_counters(board, laptop):
+def test_a_client_with_a_certificate_streams_counters(board, laptop, processes):
     remote = ["--connect", ADDRESS, "--tls", "certs/client"]
-    lines = cli("watch", "memory used", "--json", "--period", "50ms", "--duration", "1s", *remote, prefix=laptop).stdout
-    assert json.loads(lines.splitlines()[0])["name"] == "Memory used"
+    watcher = processes.start([*laptop, *CLI, "watch", "memory used", "--json", "--period", "50ms", *remote])
+    wait_until(lambda: "\n" in watcher.out())
+    assert json.loads(watcher.out().splitlines()[0])["name"] == "Memory used"
     assert "tls:192.0.2.2:" in cli("status", *remote, prefix=laptop).stdout
 
 
