@@ -20,7 +20,8 @@ def isolated(script, *arguments):
         if needed.is_relative_to("/tmp"):
             place = shlex.quote(str(needed))
             lines += [f"mkdir -p /run{place}", f"mount --rbind {place} /run{place}"]
-    lines += ["mount --rbind /run/tmp /tmp", f'cli() {{ {shlex.join(CLI)} "$@"; }}', script]
+    lines += ["mount --rbind /run/tmp /tmp", f"cd {shlex.quote(os.getcwd())}"]
+    lines += [f'cli() {{ {shlex.join(CLI)} "$@"; }}', script]
     command = [*unshare, "sh", "-c", "\n".join(lines), "sh", *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=4 * TIMEOUT)
     assert "Traceback" not in result.stderr, result.stderr

@@ -1,9 +1,7 @@
 """`demo`: a real daemon, a real program and a real client, on sockets of their own."""
 
 import asyncio
-import contextlib
 import os
-import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -44,16 +42,12 @@ def demo(duration: float, output: Path | None, force: bool) -> None:
 async def _film(recorder: Recorder, clients: Address, runtimes: Address, duration: float) -> None:
     link = recorder.link
     daemon = await open_or_start(link, clients, runtimes)
-    keeper = (await link.status())["keeper_pid"]
     try:
         async with recorder:
             await _watch_pipeline(recorder, runtimes, duration)
     finally:
         if daemon:
-            daemon.terminate()
-            await asyncio.to_thread(daemon.wait)
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(keeper, signal.SIGTERM)  # it would wait a few seconds for another daemon
+            await asyncio.to_thread(daemon.wait)  # it leaves with its last client, and so does its keeper
 
 
 async def _watch_pipeline(recorder: Recorder, runtimes: Address, duration: float) -> None:

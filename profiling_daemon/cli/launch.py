@@ -1,6 +1,7 @@
 """Starts a daemon for a command that needs one. It leaves when its last client does."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import tempfile
@@ -108,8 +109,8 @@ def _last_line(log: IO[bytes]) -> str:
 
 
 def _belongs_to_another(address: Address) -> bool:
-    """Whether something other than this user's keeper listens on an abstract name. Its owner notices nothing."""
-    if address.path:
+    """Whether something other than this user's keeper listens there. Its owner notices nothing."""
+    if address.path and not os.path.exists(address.path):
         return False
     rows = (line.split(maxsplit=7) for line in Path("/proc/net/unix").read_text(errors="replace").split("\n"))
     listening = {row[7] for row in rows if len(row) == 8 and row[3] == _LISTENING}
