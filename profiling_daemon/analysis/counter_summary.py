@@ -68,6 +68,8 @@ class CounterSummary:
             start_ns = max(sample.since_ns, previous_ns or 0)
             if start_ns < beginning.time_ns:
                 self.earlier += sample.value
+            elif start_ns >= sample.timestamp_ns:  # a daemon that was late dated its counter after this value
+                self._count_untimed(sample, max(previous_ns or 0, beginning.time_ns))
             else:
                 self._count(sample, start_ns)
         elif previous_ns is None:

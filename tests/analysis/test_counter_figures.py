@@ -155,6 +155,16 @@ def test_lost_time_is_not_in_the_rate(machine, outage):
     assert [row[f"{figure}_per_s"] for figure in ("min", "mean", "max")] == pytest.approx([1000] * 3)
 
 
+def test_a_value_that_is_older_than_its_declaration_still_has_a_rate(machine):
+    machine.service.remove(machine.backend)
+    recorder = Recorder(machine, 100)
+    machine.run(2000)
+    machine.service.add(Frames()).take(machine.now - 1000 * MS, [(0, 6)])
+    row = recorder.stop()
+    assert row["total_in_capture"] == 6
+    check_agreement(row)
+
+
 def test_a_plain_host_is_sent_no_baseline(machine):
     Recorder(machine, 10)
     machine.run(50, 1)

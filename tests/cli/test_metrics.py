@@ -1,5 +1,10 @@
+import contextlib
+import math
 import os
+import select
 import signal
+import socket
+import threading
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -78,6 +83,53 @@ def test_totals_stay_monotonic_across_a_restart_and_health_is_shown(exporter, da
     runtime.count(3)
     wait_until(lambda: exporter.values("profiling_frames_total") == [7])
     wait_until(lambda: exporter.values("profiling_daemon_runtimes") == [1])
+
+
+@contextlib.contextmanager
+def narrow_link(home):
+    """An address that leads to the daemon, and carries only the first 64 KiB that it sends on each connection."""
+    listener = socket.create_server(str(home / "narrow"), family=socket.AF_UNIX)
+    stopping = threading.Event()
+
+    def carry(sockets):
+        peers, allowances = {}, {}
+        while not stopping.is_set():
+            sources = [source for source in peers if allowances[source] > 0]
+            for source in select.select([listener, *sources], [], [], 0.01)[0]:
+                if source is listener:
+                    client = sockets.enter_context(listener.accept()[0])
+                    daemon = sockets.enter_context(socket.socket(socket.AF_UNIX))
+                    daemon.connect(str(home / "clients"))
+                    peers |= {client: daemon, daemon: client}
+                    allowances |= {client: math.inf, daemon: 64 << 10}
+                else:
+                    data = source.recv(4096)
+                    allowances[source] -= len(data)
+                    peers[source].sendall(data)
+
+    with listener, contextlib.ExitStack() as sockets:
+        thread = threading.Thread(target=carry, args=[sockets])
+        thread.start()
+        try:
+            yield f"unix:{home}/narrow"
+        finally:
+            stopping.set()
+            thread.join()
+
+
+def test_drops_are_shown_however_far_behind_the_timeline_is(serve, processes, fake, home):
+    daemon = serve(config='[limits]\nclient_queue = "1MiB"\n')
+    with narrow_link(home) as address:
+        exporter = Exporter(processes, "--connect", address)
+        wait_until(lambda: "follows" in [client["timeline"] for client in daemon.status()["clients"]])
+        player = Player(fake())
+        while player.sent < 6 << 20:
+            player.infer(100)
+        daemon.runtimes(1, timeline_bytes=player.sent)
+        dropped = daemon.status()["totals"]["dropped_bytes"]
+        assert dropped > 1 << 20
+        wait_until(lambda: exporter.values("profiling_daemon_dropped_bytes_total") == [dropped])
+        wait_until(lambda: exporter.values("profiling_daemon_clients") == [1])
 
 
 def test_series_are_bounded_and_what_is_left_out_is_counted():
