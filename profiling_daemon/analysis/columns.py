@@ -15,6 +15,7 @@ Mask = NDArray[np.bool_]
 LABEL, ENTITY, EVENT_CLASS, RELATIONSHIP, EVENT = range(5)
 NONE = np.iinfo(np.int64).max  # in place of a GUID that is not known
 _TOO_LONG = 1 << 40
+_LINK_WORDS = 10
 
 
 def signed(guid: int) -> int:
@@ -50,7 +51,9 @@ class Records:
         self.ends = ends // 4
         self._words = np.frombuffer(data, order + "u4")
         self._longs: Ints = np.ndarray((len(self._words) - 1,), order + "i8", data, strides=(4,))
-        at, self.malformed = self._walk(np.array([4, 3, 5, 10, 5 + thread_id_size // 4, _TOO_LONG]))
+        event_words = 5 + thread_id_size // 4
+        self.marked_event_words = event_words + _LINK_WORDS  # of an event with its link to an entity
+        at, self.malformed = self._walk(np.array([4, 3, 5, _LINK_WORDS, event_words, _TOO_LONG]))
         kinds = self._words[at]
         self.labels, self.entities, self.event_classes = (at[kinds == kind] for kind in (LABEL, ENTITY, EVENT_CLASS))
         links, events = at[kinds == RELATIONSHIP], at[kinds == EVENT]
@@ -75,8 +78,8 @@ class Records:
     def _links(self, at: Ints) -> Links:
         return Links(at, self.long(at + 2), self.long(at + 4), self.long(at + 6), self.long(at + 8))
 
-    def _walk(self, sizes: Ints) -> tuple[Ints, int]:
-        """Takes one record from every packet at each step. Returns where records start, and how many packets failed."""
+    def _walk(self, sizes: Ints) -> tuple[Ints, Ints]:
+        """Takes one record from every packet at each step. Returns where records start, and which packets failed."""
         words, last = self._words, len(self._words) - 1
         starts = np.concatenate([[0], self.ends[:-1]]) + 2
         is_record = np.zeros(len(words), np.bool_)
@@ -96,7 +99,7 @@ class Records:
         at = np.flatnonzero(is_record)
         strange = at[(words[at] == RELATIONSHIP) & (words[np.minimum(at + 1, last)] > max(Link))]
         failed = np.union1d(np.searchsorted(self.ends, np.concatenate(overrun)), self.packet_of(strange))
-        return (at[~np.isin(self.packet_of(at), failed)] if len(failed) else at), len(failed)
+        return (at[~np.isin(self.packet_of(at), failed)] if len(failed) else at), failed
 
 
 class Lookup:

@@ -3,12 +3,14 @@
 import difflib
 import itertools
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
+from profiling_daemon.analysis.findings import Row
 from profiling_daemon.analysis.report import Document
 from profiling_daemon.analysis.statistics import Distribution
 from profiling_daemon.analysis.summary import NetworkSummary, RowSummary, Summary
@@ -78,11 +80,25 @@ def _pair(old: list[_Network], new: list[_Network]) -> Iterator[tuple[_Network |
     yield from ((before, None) for before in unmatched)
 
 
-def _layers(network: _Network | None) -> dict[tuple[str, int], RowSummary]:
-    """Namesakes are told apart by the order in which they were made. Layers with no name cannot be matched."""
-    seen: defaultdict[str, itertools.count[int]] = defaultdict(itertools.count)
-    rows = sorted(network.summary.layers.values(), key=lambda layer: layer.row.subject) if network else []
-    return {(name, next(seen[name])): layer for layer in rows if (name := layer.row.name) is not None}
+def _named_layers(network: _Network | None) -> list[RowSummary]:
+    """In the order in which they were made. Layers with no name cannot be matched."""
+    layers = network.summary.layers.values() if network else ()
+    named = [layer for layer in layers if layer.row.name is not None]
+    return sorted(named, key=lambda layer: (layer.row.subject, layer.row.backend or ""))
+
+
+def _pair_layers(old: list[RowSummary], new: list[RowSummary]) -> list[tuple[RowSummary | None, RowSummary | None]]:
+    """By name and backend. What is left is matched by name alone, as a layer that has moved to another backend."""
+    partners: dict[Row, RowSummary] = {}
+    unmatched = {layer.row: layer for layer in new}
+    for identity in (attrgetter("name", "backend"), attrgetter("name")):
+        namesakes: defaultdict[object, deque[Row]] = defaultdict(deque)
+        for row in unmatched:
+            namesakes[identity(row)].append(row)
+        for layer in old:
+            if layer.row not in partners and namesakes[identity(layer.row)]:
+                partners[layer.row] = unmatched.pop(namesakes[identity(layer.row)].popleft())
+    return [*((layer, partners.get(layer.row)) for layer in old), *((None, layer) for layer in unmatched.values())]
 
 
 def _compare(old: _Network | None, new: _Network | None, threshold: float | None) -> Document:
@@ -90,17 +106,18 @@ def _compare(old: _Network | None, new: _Network | None, threshold: float | None
     assert either
     wholes = [network.summary.inferences if network else None for network in (old, new)]
     inferences = _change(wholes[0], wholes[1], threshold, 0)
-    before, after = _layers(old), _layers(new)
     layers = []
-    for key in before | after:
-        layer = after.get(key) or before[key]
+    for before, after in _pair_layers(_named_layers(old), _named_layers(new)):
+        layer = after or before
+        assert layer
         each = layer.durations.count / wholes[1].durations.count if wholes[1] else 1
         least = _LEAST_IMPACT * (inferences["old_p50_ns"] or 0) / each
-        change = _change(before.get(key), after.get(key), threshold, least)
+        change = _change(before, after, threshold, least)
         lacking = {"added": old, "removed": new}.get(change["status"])
         if lacking and None in lacking.layer_names:
             change["status"] = "unnamed"
-        layers.append({"name": key[0], "backend": layer.row.backend, **change})
+        backends = {"backend": layer.row.backend, "old_backend": before.row.backend if before else None}
+        layers.append({"name": layer.row.name, **backends, **change})
     layers.sort(key=lambda row: -abs((row["new_p50_ns"] or 0) - (row["old_p50_ns"] or 0)))
     title = either.summary.row.network_title
     return {"process": either.process, "title": title, "inferences": inferences, "layers": layers}

@@ -21,9 +21,12 @@ class Kind(StrEnum):
     INSTANT = "instant"  # an event that neither starts nor ends anything
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Row:
-    """What a span is an execution of. Names are looked up when asked for, since they may be declared late."""
+    """What a span is an execution of. A layer has a row for each backend that ran it.
+
+    Names are looked up when asked for, since they may be declared late.
+    """
 
     names: Names
     kind: Kind
@@ -72,6 +75,7 @@ class Spans:
     start: Ints  # on the daemon's clock
     duration: Ints
     own: Ints  # the part of the duration in which no child ran
+    turn: Ints  # rises with the place in the stream at which a span, and all that is nested in it, had ended
     measured: list[Measured] = field(default_factory=list)
 
     def groups(self) -> Iterator[tuple[Row, slice]]:

@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from profiling_daemon.analysis.columns import NONE, Ints, Records
+from profiling_daemon.analysis.columns import NONE, Ints, Lookup, Records
 from profiling_daemon.analysis.names import Names
 from protocol.timeline import Link
 
@@ -16,14 +16,22 @@ _WAITING_HOLES = 1 << 16  # of one runtime, while another of its process is idle
 # How long a live reader waits for a hole to be filled: if every thread has gone past it, and if one has not.
 _SHORT_WAIT_SECONDS, _LONG_WAIT_SECONDS = 2, 30
 
+# The columns of a table of holes
+AFTER = 0  # the GUID that follows it
+UNTIL = 1  # the time of the first event after it
+SIZE = 2
+SINCE = 3  # the time of the last event before it
+# The columns of a table of ranges of GUIDs. The times are those of its first and last event, or 0 if it has none.
+_FIRST, _PAST, _FIRST_NS, _LAST_NS, _HARMLESS = range(5)  # the last is 1 if a hole before it is harmless
+
 
 class Holes:
-    """Covers one unbroken stretch of a timeline. It finds rows of (the GUID after a hole, when, its size)."""
+    """Covers one unbroken stretch of a timeline."""
 
     def __init__(self) -> None:
         self.seen = 0
-        # For each range of GUIDs: its first, the one past its last, its time, and 1 if a hole before it is harmless
-        self._ranges = np.empty((0, 4), np.int64)
+        self._ranges = np.empty((0, 5), np.int64)
+        self._explained = Lookup(0)  # the first GUIDs of holes that have another cause
         self._edge = -1  # holes below this GUID come from starting in mid-flow
         self._packets = 0
         self._late_link = 0
@@ -47,36 +55,53 @@ class Holes:
             self._merge(self._ranges_of(guids, records, names, offset_ns))
         return self._settle_first(len(self._ranges) - _OPEN_HOLES)
 
+    def explain(self, firsts: Ints) -> None:
+        """Holes that begin with these GUIDs are not dropped packets."""
+        self._explained.add(firsts)
+        self._explained.trim()
+
+    def suspected(self) -> Ints:
+        """The holes that are not settled yet, though every thread has gone past them."""
+        holes = self._holes(self._ranges)
+        return holes[holes[:, AFTER] <= min(self._threads.values(), default=0)]
+
     def settle(self, now: float) -> Ints:
         """For a live reader, which cannot wait for the end: the holes that are too old to be filled."""
         reached = self._reached
-        if len(self._ranges) and (not reached or reached[-1][1] != self._ranges[-1, 1]):
-            reached.append((now, int(self._ranges[-1, 1])))
+        if len(self._ranges) and (not reached or reached[-1][1] != self._ranges[-1, _PAST]):
+            reached.append((now, int(self._ranges[-1, _PAST])))
         limit = max((guid for when, guid in reached if now - when >= _SHORT_WAIT_SECONDS), default=0)
         limit = min([limit, *self._threads.values()])
         while reached and now - reached[0][0] >= _LONG_WAIT_SECONDS:
             limit = max(limit, reached.popleft()[1])
-        return self._settle_first(int(np.searchsorted(self._ranges[:, 0], limit)) - 1)
+        return self._settle_first(int(np.searchsorted(self._ranges[:, _FIRST], limit)) - 1)
 
     def _settle_first(self, count: int) -> Ints:
         if count <= 0:
-            return np.empty((0, 3), np.int64)
-        settled, self._ranges = self._ranges[: count + 1], self._ranges[count:]
-        return self._holes(settled)
+            return np.empty((0, 4), np.int64)
+        holes = self._holes(self._ranges)
+        latest_ns = _carried_forward(self._ranges[: count + 1, _LAST_NS])[-1]
+        self._ranges = self._ranges[count:]
+        self._ranges[0, _LAST_NS] = latest_ns
+        return holes[holes[:, AFTER] <= self._ranges[0, _FIRST]]
 
     def close(self, cut: bool) -> Ints:
         """If the stretch was `cut`, each thread's last packet may be missing without having been dropped."""
         holes = self._holes(self._ranges)
         if cut:
-            from_end = np.cumsum(holes[::-1, 2])[::-1]
+            from_end = np.cumsum(holes[::-1, SIZE])[::-1]
             in_flight = from_end <= _GUIDS_IN_FLIGHT * max(1, len(self._threads))
-            holes = holes[~(in_flight & (holes[:, 0] > min(self._threads.values(), default=-1)))]
+            holes = holes[~(in_flight & (holes[:, AFTER] > min(self._threads.values(), default=-1)))]
         return holes
 
     def _holes(self, ranges: Ints) -> Ints:
-        after = ranges[1:]
-        holes = np.column_stack([after[:, 0], after[:, 2], after[:, 0] - ranges[:-1, 1]])
-        return holes.compress((after[:, 3] == 0) & (after[:, 0] > self._edge) & (not self._awaits_inference), axis=0)
+        before, after = ranges[:-1], ranges[1:]
+        since = _carried_forward(before[:, _LAST_NS])
+        until = _carried_forward(after[::-1, _FIRST_NS])[::-1]
+        until = np.where(until == 0, since, until)
+        holes = np.column_stack([after[:, _FIRST], until, after[:, _FIRST] - before[:, _PAST], since])
+        harmless = (after[:, _HARMLESS] != 0) | self._explained.find(before[:, _PAST])[1]
+        return holes.compress(~harmless & (after[:, _FIRST] > self._edge) & (not self._awaits_inference), axis=0)
 
     def _skip_late_structure(self, records: Records, names: Names) -> None:
         """While Arm NN declares a loaded network, inferences that began before it take GUIDs and send none."""
@@ -99,46 +124,63 @@ class Holes:
         breaks = np.flatnonzero(np.diff(guids) > 1)
         firsts, pasts = guids[np.append(0, breaks + 1)], guids[np.append(breaks, -1)] + 1
         events = records.events
-        times = np.zeros(len(firsts), np.int64)
-        if len(events.guid):
-            nearest = np.searchsorted(np.maximum.accumulate(events.guid), firsts)
-            times = events.timestamp.take(nearest, mode="clip") + offset_ns
+        order = np.argsort(events.guid, kind="stable")
+        low, high = np.searchsorted(events.guid[order], [firsts, pasts])
+        eventful = low < high
+        times = np.zeros((2, len(firsts)), np.int64)
+        times[:, eventful] = events.timestamp[order[[low[eventful], high[eventful] - 1]]] + offset_ns
         # Building a network, and time with the timeline off, use up GUIDs just before these.
         labels, retained = records.links[Link.LABEL], records.links[Link.RETENTION]
         harmless = np.isin(firsts, names.entities)
         for links in (labels, retained):
             of_network = np.isin(links.head, names.networks) & (links.attribute != names.word("execution_of"))
             harmless |= np.isin(firsts, links.guid[of_network])
-        return np.column_stack([firsts, pasts, times, harmless])
+        return np.column_stack([firsts, pasts, *times, harmless])
 
     def _merge(self, new: Ints) -> None:
         ranges = np.concatenate([self._ranges, new])
-        ranges = ranges[np.argsort(ranges[:, 0], kind="stable")]
-        reach = np.maximum.accumulate(ranges[:, 1])
-        starts = np.append(0, np.flatnonzero(ranges[1:, 0] > reach[:-1]) + 1)
+        ranges = ranges[np.argsort(ranges[:, _FIRST], kind="stable")]
+        reach = np.maximum.accumulate(ranges[:, _PAST])
+        starts = np.append(0, np.flatnonzero(ranges[1:, _FIRST] > reach[:-1]) + 1)
+        lasts = np.append(starts[1:], len(ranges)) - 1
         self._ranges = ranges[starts]
-        self._ranges[:, 1] = reach[np.append(starts[1:] - 1, -1)]
+        self._ranges[:, _PAST] = reach[lasts]
+        places = np.arange(len(ranges))
+        earliest = np.minimum.reduceat(np.where(ranges[:, _FIRST_NS] != 0, places, len(ranges)), starts)
+        latest = np.maximum.reduceat(np.where(ranges[:, _LAST_NS] != 0, places, -1), starts)
+        self._ranges[:, _FIRST_NS] = ranges[np.minimum(earliest, lasts), _FIRST_NS]
+        self._ranges[:, _LAST_NS] = ranges[np.maximum(latest, starts), _LAST_NS]
+
+
+def _carried_forward(times: Ints) -> Ints:
+    """Each 0 takes the last time before it."""
+    return times[np.maximum.accumulate(np.where(times != 0, np.arange(len(times)), 0))]
 
 
 class SharedHoles:
     """Runtimes of one process draw on the same GUIDs, so only those that are in a hole of each of them were lost."""
 
     def __init__(self) -> None:
-        self._waiting: dict[int, Ints] = {}
+        self._waiting: dict[int, Ints | None] = {}
 
     def join(self, runtime: int) -> None:
-        self._waiting[runtime] = np.empty((0, 3), np.int64)
+        self._waiting[runtime] = None
 
     def common(self, runtime: int, holes: Ints) -> Ints:
-        waiting = self._waiting
-        waiting[runtime] = np.concatenate([waiting[runtime], holes])[-_WAITING_HOLES:]
-        if not all(map(len, waiting.values())):
+        earlier = self._waiting[runtime]
+        self._waiting[runtime] = (holes if earlier is None else np.concatenate([earlier, holes]))[-_WAITING_HOLES:]
+        waiting = {key: own for key, own in self._waiting.items() if own is not None and len(own)}
+        if len(waiting) < len(self._waiting):
             return holes[:0]
-        past, when, size = np.concatenate(list(waiting.values())).T
-        edges = np.concatenate([past, past - size])
+        every = np.concatenate(list(waiting.values()))
+        past = every[:, AFTER]
+        edges = np.concatenate([past, past - every[:, SIZE]])
         order = np.argsort(edges, kind="stable")
         starts = np.flatnonzero(np.cumsum(np.where(order < len(past), -1, 1)) == len(waiting))
         first, end = order[starts], order[starts + 1] % len(past)
-        decided = min(own[-1, 0] for own in waiting.values())
-        self._waiting = {key: own[own[:, 0] > decided] for key, own in waiting.items()}
-        return np.column_stack([past[end], when[end], past[end] - edges[first]])
+        decided = min(own[-1, AFTER] for own in waiting.values())
+        self._waiting = {key: own[own[:, AFTER] > decided] for key, own in waiting.items()}
+        common = every[end]
+        common[:, SIZE] = past[end] - edges[first]
+        common[:, SINCE:] = every[first % len(past), SINCE:]
+        return common

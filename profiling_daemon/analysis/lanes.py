@@ -3,7 +3,7 @@
 Spans of asyncio tasks overlap on one thread without nesting, so a thread may need several lanes.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
@@ -20,6 +20,7 @@ class Slice:
     thread: int
     start: int
     end: int
+    turn: int
     measurements: list[tuple[str, int]] | None = None
 
 
@@ -31,13 +32,13 @@ class Lanes:
     """For one runtime."""
 
     def __init__(self, busy_until: defaultdict[Hashable, list[int]]) -> None:
-        self._busy_until = busy_until  # shared by the runtimes of one process
+        self._busy_until = busy_until  # handed on from a runtime to the next of its process
         self._children: defaultdict[int, list[Slice]] = defaultdict(list)
         self._waiting = 0
 
     def add(self, spans: Spans) -> Iterator[Step]:
         rows = [row for row, part in spans.groups() for _ in range(part.start, part.stop)]
-        columns = (spans.guid, spans.thread, spans.start, spans.start + spans.duration)
+        columns = (spans.guid, spans.thread, spans.start, spans.start + spans.duration, spans.turn)
         slices = list(map(Slice, rows, *(column.tolist() for column in columns)))
         for measured in spans.measured:
             for index, value in zip(measured.span.tolist(), measured.nanoseconds.tolist(), strict=True):
@@ -63,13 +64,14 @@ class Lanes:
         self._waiting = 0
 
     def _place(self, roots: list[Slice]) -> Iterator[Step]:
-        while roots:
-            misfits: list[Slice] = []
-            for root in sorted(roots, key=_order):
-                yield from self._descend(self._free_lane(root), root, misfits)
-            roots = misfits
+        """Takes them in the stream's order, since any other would depend on which of them share a batch."""
+        for root in sorted(roots, key=lambda item: item.turn):
+            unplaced = deque([root])
+            while unplaced:
+                item = unplaced.popleft()
+                yield from self._descend(self._free_lane(item), item, unplaced)
 
-    def _descend(self, lane: Lane, root: Slice, misfits: list[Slice]) -> Iterator[Step]:
+    def _descend(self, lane: Lane, root: Slice, misfits: deque[Slice]) -> Iterator[Step]:
         yield lane, root, True
         stack, cursor = [(root, self._take_children(root))], root.start
         while stack:
@@ -100,5 +102,5 @@ class Lanes:
         return home, index
 
 
-def _order(item: Slice) -> tuple[int, int]:
-    return item.start, item.end
+def _order(item: Slice) -> tuple[int, int, int]:
+    return item.start, item.end, item.guid

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from profiling_daemon.analysis.columns import Ints, Lookup, Mask, Records, runs
+from profiling_daemon.analysis.columns import Ints, Lookup, Mask, Records
 from profiling_daemon.analysis.names import Names
 from protocol.timeline import Link
 
@@ -19,17 +19,23 @@ class Lives:
         self._links = np.empty((3, 0), np.int64)  # entity, event, class
         self._open = np.empty((4, 0), np.int64)  # entity, class, timestamp, thread
 
+    @property
+    def unfinished(self) -> Ints:
+        """The entities that have started and not ended."""
+        return self._open[0, :]
+
     def read(self, records: Records, names: Names) -> Ints:
+        """The lives that these records finish, in the order in which their ends were sent."""
         marks = self._join(records)
         marks = marks.compress(~np.isin(marks[0], names.networks), axis=1)
         starting, ending = names.classes("start_of_life"), names.classes("end_of_life")
-        if (other := ~_among(marks[1], starting + ending)).any():
-            entity, kind, timestamp, thread = marks[:, other]
-            instants, marks = np.array([entity, timestamp, timestamp * 0, thread, kind]), marks[:, ~other]
-        else:
-            instants = np.empty((5, 0), np.int64)
         marks = np.concatenate([self._open, marks], axis=1)
-        marks = marks.take(np.argsort(marks[0], kind="stable"), axis=1)
+        is_instant = ~_among(marks[1], starting + ending)
+        entity, kind, timestamp, thread = marks.compress(is_instant, axis=1)
+        instants = np.array([entity, timestamp, timestamp * 0, thread, kind])
+        places = np.flatnonzero(~is_instant)
+        places = places[np.argsort(marks[0, places], kind="stable")]
+        marks = marks.take(places, axis=1)
         entity, kind, timestamp, thread = marks
         is_start = _among(kind, starting)
         first = np.flatnonzero(is_start[:-1] & ~is_start[1:] & (entity[:-1] == entity[1:]))
@@ -40,7 +46,8 @@ class Lives:
             first = first[forwards]
         duration = np.maximum(timestamp[first + 1] - timestamp[first], 0)
         spans = np.array([entity[first], timestamp[first], duration, thread[first], first * 0])
-        return np.concatenate([spans, instants], axis=1) if instants.size else spans
+        order = np.argsort(np.concatenate([places[first + 1], np.flatnonzero(is_instant)]), kind="stable")
+        return np.concatenate([spans, instants], axis=1).take(order, axis=1)
 
     def _join(self, records: Records) -> Ints:
         events, links = records.events, records.links[Link.EXECUTION]
@@ -58,16 +65,3 @@ class Lives:
 
 def _among(values: Ints, few: list[int]) -> Mask:
     return np.isin(values, np.array(few, np.int64))
-
-
-def covered(parent: Ints, start: Ints, duration: Ints) -> tuple[Ints, Ints]:
-    """Each parent, and for how long at least one of its children ran."""
-    order = np.argsort(parent, kind="stable")
-    parent, start, duration = parent[order], start[order], duration[order]
-    firsts = runs(parent)
-    if not len(firsts) or not ((parent[1:] == parent[:-1]) & (start[1:] < (start + duration)[:-1])).any():
-        return parent[firsts], np.add.reduceat(duration, firsts)
-    times, steps = np.concatenate([start, start + duration]), np.repeat([1, -1], len(start))
-    order = np.lexsort([times, np.tile(parent, 2)])
-    busy = np.cumsum(steps[order]) > 0  # it returns to 0 at the end of each parent's children
-    return parent[firsts], np.add.reduceat(np.diff(times[order], append=0) * busy, 2 * firsts)

@@ -56,7 +56,7 @@ class _Owner:
 
     keys: set[Key] = field(default_factory=set)
     counters: dict[Counter, tuple[Key, float]] = field(default_factory=dict)
-    layers: dict[Row, Labels] = field(default_factory=dict)
+    layers: dict[tuple[Row, Labels], Labels] = field(default_factory=dict)
     namesakes: dict[Labels, int] = field(default_factory=dict)
 
 
@@ -138,6 +138,9 @@ class Metrics:
             durations = spans.duration[part]
             if row.kind is Kind.LAYER:
                 labels = self._layer_labels(runtime, row)
+                if labels is None:
+                    self._refused += 1
+                    continue
                 self._count("profiling_timeline_layer_seconds", labels, runtime.id, exact_sum(durations) / 1e9)
                 self._count(
                     "profiling_timeline_layer_self_seconds", labels, runtime.id, exact_sum(spans.own[part]) / 1e9
@@ -149,13 +152,16 @@ class Metrics:
                     series.buckets += np.bincount(np.searchsorted(_BOUNDS_NS, durations), minlength=len(series.buckets))
                     series.value += exact_sum(durations) / 1e9
 
-    def _layer_labels(self, runtime: RuntimeInfo, row: Row) -> Labels:
+    def _layer_labels(self, runtime: RuntimeInfo, row: Row) -> Labels | None:
+        """None once the runtime has more layers than there can be series. A name that comes late starts new ones."""
         owner = self._owner(runtime.id)
-        if row not in owner.layers:
-            labels = _labels(runtime, network=row.network_title, layer=row.name, backend=row.backend)
+        labels = _labels(runtime, network=row.network_title, layer=row.name, backend=row.backend)
+        if (row, labels) not in owner.layers:
+            if len(owner.layers) >= self._most:
+                return None
             owner.namesakes[labels] = rank = owner.namesakes.get(labels, 0) + 1
-            owner.layers[row] = labels + (("namesake", str(rank)),) * (rank > 1)
-        return owner.layers[row]
+            owner.layers[row, labels] = labels + (("namesake", str(rank)),) * (rank > 1)
+        return owner.layers[row, labels]
 
     def _count(self, name: str, labels: Labels, runtime: int | None, amount: float) -> None:
         if series := self._find((name, "counter", labels), runtime, _HELP[name]):

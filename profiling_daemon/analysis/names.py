@@ -1,5 +1,7 @@
 """Picks the few packets that declare structure out of a batch, and answers what is called what."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from profiling_daemon.analysis.columns import NONE, Ints, Lookup, Records, signed, unsigned
@@ -11,15 +13,18 @@ from protocol.timeline import STATIC, Link, decode_records
 # hold, and many more if they hold no event, since another thread's inferences may lie between.
 _NEAR_PACKETS = 32
 _FAR_PACKETS = 2048
+_SPARE_LABEL_BYTES = 1 << 20  # of labels that nothing is known to need, in a live reader
+_LABEL_OVERHEAD = 256
 
 
 class Names:
     def __init__(self) -> None:
         self.structure = Structure()
-        self.owners = Lookup(2)  # lasting workload -> its layer and network, where they can be proved
+        self.owners = Lookup(3)  # lasting workload -> its layer, network and backend, where they can be proved
         self.networks: Ints = np.empty(0, np.int64)
         self.entities: Ints = self.networks  # networks, layers and lasting workloads
         self._since = _FAR_PACKETS  # packets since the last that declared a layer or a network
+        self._size_when_pruned = 0
 
     def word(self, text: str) -> int:
         """The GUID that this runtime gave a word of the vocabulary."""
@@ -41,7 +46,9 @@ class Names:
         structure = self.structure
         guids, firsts = np.unique(records.long(records.labels + 1), return_index=True)
         for guid, at in zip(guids.tolist(), records.labels[firsts].tolist(), strict=True):
-            if unsigned(guid) not in structure.labels:
+            if unsigned(guid) in structure.labels:  # it becomes the newest
+                structure.labels[unsigned(guid)] = structure.labels.pop(unsigned(guid))
+            else:
                 structure.add_label(unsigned(guid), records.text(at))
         classes = records.event_classes[np.unique(records.long(records.event_classes + 1), return_index=True)[1]]
         for guid, name in zip(records.long(classes + 1).tolist(), records.long(classes + 3).tolist(), strict=True):
@@ -51,6 +58,30 @@ class Names:
             changed |= structure.read(decode_records(records.body(packet), order, thread_id_size))
         if changed:
             self._index()
+
+    @property
+    def crowded(self) -> bool:
+        return self.structure.size - self._size_when_pruned > _SPARE_LABEL_BYTES
+
+    def prune(self, in_use: Iterable[int]) -> None:
+        """Forgets all labels but the structure's, those `in_use` and the newest. What they named becomes unknown."""
+        structure = self.structure
+        needed = {*structure.words.values(), *map(unsigned, in_use)}
+        for marks in structure.marks.values():
+            needed.update(marks.keys(), marks.values())
+        spare = []
+        room = _SPARE_LABEL_BYTES
+        for guid, text in reversed(structure.labels.items()):
+            if guid not in needed:
+                room -= _LABEL_OVERHEAD + len(text)
+                if room < 0:
+                    break
+                spare.append(guid)
+        kept = [*reversed(spare), *(needed & structure.labels.keys())]
+        structure.labels = {guid: structure.labels[guid] for guid in kept}
+        classes = structure.event_classes.items()
+        structure.event_classes = {guid: name for guid, name in classes if name in structure.labels}
+        self._size_when_pruned = structure.size
 
     def _sift(self, records: Records) -> Ints:
         links, count = records.links[Link.LABEL], len(records.ends)
@@ -71,13 +102,13 @@ class Names:
 
     def _index(self) -> None:
         structure = self.structure
-        rows = [
-            (workload, owner.layer, NONE if owner.network is None else owner.network)
-            if owner
-            else (workload, NONE, NONE)
-            for workload, owner in structure.owners().items()
-        ]
-        self.owners = Lookup(2)
-        self.owners.add(*np.array(rows, np.uint64).reshape(-1, 3).view(np.int64).T)
+        backend_word = structure.words.get("backendId", -1)
+        rows = []
+        for workload, owner in structure.owners().items():
+            layer = owner.layer if owner else NONE
+            network = NONE if owner is None or owner.network is None else owner.network
+            rows.append((workload, layer, network, structure.marks.get(workload, {}).get(backend_word, NONE)))
+        self.owners = Lookup(3)
+        self.owners.add(*np.array(rows, np.uint64).reshape(-1, 4).view(np.int64).T)
         self.networks = np.array(list(structure.networks), np.uint64).view(np.int64)
         self.entities = np.array([guid for guid in structure.marks if guid < STATIC], np.int64)

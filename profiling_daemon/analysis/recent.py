@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from profiling_daemon.analysis import asynchronous
 from profiling_daemon.analysis.analyzer import Analyzer, Finding
 from profiling_daemon.analysis.columns import Ints
-from profiling_daemon.analysis.findings import Kind, Loss, Row, Spans
+from profiling_daemon.analysis.findings import Kind, Loss, Outage, Row, Spans, Stretch
+from profiling_daemon.analysis.lost_time import LostTime
 from profiling_daemon.client.events import Counter, Event, Sample, TimelineData
 from protocol.extension import RuntimeInfo, RuntimeLeft
 
@@ -25,6 +27,18 @@ class RowFigures:
     p99_ns: int
 
 
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Executions of one row that arrived together."""
+
+    arrival: float
+    row: Row
+    durations: Ints
+    own_ns: int
+    first_start: int
+    last_start: int
+
+
 @dataclass(slots=True)
 class RecentRuntime:
     """A figure is None while it is not known."""
@@ -36,13 +50,32 @@ class RecentRuntime:
     gaps: int = 0
     flowing_since: float | None = None
     covered_seconds: float = 0
-    batches: deque[tuple[float, Row, Ints, int]] = field(default_factory=deque)  # arrival, row, durations, own time
+    asynchronous: bool = False  # it runs inferences that Arm NN neither times nor counts
+    batches: deque[Batch] = field(default_factory=deque)
+    outages: deque[tuple[float, list[Stretch]]] = field(default_factory=deque)  # with their arrival
+    suspected: list[Stretch] = field(default_factory=list)
 
     @property
     def rate(self) -> float | None:
-        if not self.info.timeline or not self.covered_seconds:
-            return None if self.info.timeline else self.counted_rate
-        return sum(map(len, self._latencies())) / self.covered_seconds
+        """Inferences a second. Time in which the timeline was lost does not count."""
+        if self.asynchronous:
+            return None
+        if not self.info.timeline:
+            return self.counted_rate
+        if not self.covered_seconds:
+            return None
+        batches = [batch for batch in self.batches if batch.row.kind is Kind.INFERENCE]
+        count = sum(len(batch.durations) for batch in batches)
+        stretches = self.suspected + [stretch for _, stretches in self.outages for stretch in stretches]
+        if not count:
+            return None if self.outages else 0
+        last_start = max(batch.last_start for batch in batches)
+        if all(end < last_start - self.covered_seconds * 1e9 for _, end in stretches):
+            return count / self.covered_seconds
+        lost_time = LostTime()
+        lost_time.add(stretches)
+        mean_duration = sum(int(batch.durations.sum()) for batch in batches) / count
+        return lost_time.rate(count, min(batch.first_start for batch in batches), last_start, mean_duration)
 
     @property
     def latency(self) -> tuple[int, int] | None:
@@ -53,14 +86,14 @@ class RecentRuntime:
         """The slowest first, by the time spent in each and in nothing nested in it."""
         durations: defaultdict[Row, list[Ints]] = defaultdict(list)
         own: defaultdict[Row, int] = defaultdict(int)
-        for _, row, batch, own_ns in self.batches:
-            durations[row].append(batch)
-            own[row] += own_ns
+        for batch in self.batches:
+            durations[batch.row].append(batch.durations)
+            own[batch.row] += batch.own_ns
         figures = [RowFigures(r, sum(map(len, parts)), own[r], *_percentiles(parts)) for r, parts in durations.items()]
         return sorted(figures, key=lambda figure: -figure.own_ns)
 
     def _latencies(self) -> list[Ints]:
-        return [durations for _, row, durations, _ in self.batches if row.kind is Kind.INFERENCE]
+        return [batch.durations for batch in self.batches if batch.row.kind is Kind.INFERENCE]
 
 
 @dataclass(slots=True)
@@ -98,8 +131,10 @@ class Recent:
         start = self._ticks[0]
         self._ticks.append(now)
         for runtime in self.runtimes.values():
-            while runtime.batches and runtime.batches[0][0] <= start:
+            while runtime.batches and runtime.batches[0].arrival <= start:
                 runtime.batches.popleft()
+            while runtime.outages and runtime.outages[0][0] <= start:
+                runtime.outages.popleft()
             runtime.covered_seconds = now - max(start, runtime.flowing_since or now)
         for trend in self.trends.values():
             if trend.cores:
@@ -113,7 +148,14 @@ class Recent:
             case Spans(info) if runtime := self.runtimes.get(info.id):
                 for row, part in finding.groups():
                     if row.kind is not Kind.INSTANT:
-                        runtime.batches.append((now, row, finding.duration[part], int(finding.own[part].sum())))
+                        starts = finding.start[part]
+                        figures = int(finding.own[part].sum()), int(starts.min()), int(starts.max())
+                        runtime.batches.append(Batch(now, row, finding.duration[part], *figures))
+            case Outage(info, stretches) if runtime := self.runtimes.get(info.id):
+                if finding.suspected:
+                    runtime.suspected = stretches
+                else:
+                    runtime.outages.append((now, stretches))
             case RuntimeInfo():
                 runtime = self.runtimes.setdefault(finding.id, RecentRuntime(finding))
                 if finding.timeline != runtime.info.timeline:
@@ -126,6 +168,7 @@ class Recent:
                 self.gaps, self.last_loss = self.gaps + len(times), finding
                 if info and info.id in self.runtimes:
                     self.runtimes[info.id].gaps += len(times)
+                    self.runtimes[info.id].asynchronous |= finding.cause == asynchronous.CAUSE
 
     def _add_sample(self, sample: Sample) -> None:
         counter = sample.counter

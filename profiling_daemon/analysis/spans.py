@@ -1,17 +1,32 @@
-"""Works out what each life was an execution of: which layer, of which network, inside which span."""
+"""Works out what each life was an execution of: which layer, of which network, inside which span.
+
+What is said about a span may come after its end: its name, a measurement, or a child from another thread's packet. If
+spans were settled batch by batch, the result would depend on where a batch happens to end. So a finished life waits
+until `_HORIZON` more bytes of its timeline have been read. If it is then not understood, or has a child that is not
+settled, it waits on, up to `_PATIENCE`. A live reader cannot wait for bytes that may never come, and counts seconds.
+"""
+
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from profiling_daemon.analysis.columns import NONE, Ints, Lookup, Mask, Records, runs, signed, unsigned
+from profiling_daemon.analysis.coverage import Coverage
 from profiling_daemon.analysis.findings import Kind, Measured, Row, Spans
-from profiling_daemon.analysis.lives import CLASS, DURATION, GUID, START, THREAD, Lives, covered
+from profiling_daemon.analysis.lives import CLASS, DURATION, GUID, START, THREAD, Lives
 from profiling_daemon.analysis.names import Names
 from protocol.extension import RuntimeInfo
 from protocol.timeline import MEASUREMENT_PREFIX, Link
 
-_PATIENCE = 3  # batches that a life waits for a declaration, which may come after its use
+_HORIZON = 256 << 10
+_PATIENCE = 4 << 20
+_LIVE_PATIENCE_MS = 2000
 _WAITING_MEASUREMENTS = 1 << 18
-_PARENT, _AGE = CLASS + 1, CLASS + 2  # further rows of a table of lives
+_WAITING_GENERATIONS = 64  # of ancestors that wait for one late span
+# Further rows of a table of lives
+_TURN = CLASS + 1  # how many lives finished before it
+_BYTES = CLASS + 2  # how much of the timeline had been read by the end of its batch
+_NOTICED_MS = CLASS + 3  # when a live reader first asked for it
 _KINDS = list(Kind)
 _INFERENCE, _LAYER, _ENTITY, _INSTANT = range(4)
 
@@ -21,7 +36,7 @@ class SpanFinder:
         self.names = Names()
         self.lives = Lives()
         self.joined_at: int | None = None  # the first GUID that we were there for, if we joined in mid-flow
-        self._rows: dict[tuple[int, int, int], Row] = {}
+        self._rows: WeakValueDictionary[tuple[int, ...], Row] = WeakValueDictionary()  # while a reader holds them
         self._inferences = Lookup()  # -> its network
         self._executions = Lookup()  # -> its workload
         self._parents = Lookup()  # execution -> its inference
@@ -29,9 +44,11 @@ class SpanFinder:
         self._workloads = Lookup(capacity=1 << 15)  # -> its layer, for those that last one inference
         self._backends = Lookup(capacity=1 << 15)
         self._titles = Lookup()  # backend entity -> its name
-        self._covered = Lookup()
+        self._coverage = Coverage()
         self._measurements = np.empty((3, 0), np.int64)  # span, attribute, nanoseconds
-        self._waiting = np.empty((_AGE + 1, 0), np.int64)
+        self._waiting = np.empty((_NOTICED_MS + 1, 0), np.int64)
+        self._finished = 0
+        self._bytes = 0
         self._excused: set[int] = set()
         self._abandoned = [0, 0]
 
@@ -40,47 +57,102 @@ class SpanFinder:
         """Inferences and layers that were seen only in part."""
         return self._abandoned[0] + len(self._inferences.keys), self._abandoned[1] + len(self._executions.keys)
 
-    def read(self, records: Records, offset_ns: int) -> None:
+    def read(self, records: Records, offset_ns: int, untimed: Ints) -> None:
+        """The `untimed` inferences are left out."""
         self._note_links(records)
+        self._note_measurements(records)
         lives = self.lives.read(records, self.names)
+        if len(untimed):
+            lives = lives.compress(~np.isin(lives[GUID], untimed), axis=1)
+            self._inferences.discard(untimed)
         lives[START] += offset_ns
-        nested = self._nesting.get(lives[GUID])
-        parent = np.where(nested == NONE, self._parents.get(lives[GUID]), nested)
-        known = parent != NONE
-        parents, time = covered(parent[known], lives[START, known], lives[DURATION, known])
-        self._covered.add(parents, time + self._covered.get(parents, 0))
-        self._waiting = np.concatenate([self._waiting, np.vstack([lives, parent, parent * 0])], axis=1)
+        count = lives.shape[1]
+        self._bytes += len(records.data)
+        stamps = [self._finished + np.arange(count), np.full(count, self._bytes), np.full(count, NONE)]
+        self._finished += count
+        self._waiting = np.concatenate([self._waiting, np.vstack([lives, *stamps])], axis=1)
 
-    def take(self, runtime: RuntimeInfo, everything: bool = False) -> Spans | None:
-        """The lives that are understood, or have waited long enough."""
-        lives = self._waiting
-        kind, network, subject, workload, ready = self._identify(lives)
-        ready |= everything | (lives[_AGE] >= _PATIENCE)
-        if not ready.all():
-            ready &= ~np.isin(lives[GUID], lives[_PARENT, ~ready]) | (lives[_AGE] > _PATIENCE)
-        self._waiting = lives.compress(~ready, axis=1)
-        self._waiting[_AGE] += 1
-        done = lives[GUID, ready & (kind != _INSTANT)]
-        chosen = np.flatnonzero(ready & ~self._cut_by_joining(ready & (subject == NONE) & (kind == _LAYER), workload))
-        chosen = chosen[np.lexsort([_ranks(subject[chosen]), _ranks(network[chosen]), kind[chosen].astype(np.uint8)])]
-        spans = self._spans(
-            runtime, lives.take(chosen, axis=1), *(c[chosen] for c in (kind, network, subject, workload))
-        )
-        for table in (self._inferences, self._executions, self._parents, self._nesting, self._covered):
-            table.discard(done)
+    def take(self, runtime: RuntimeInfo) -> Spans | None:
+        """The spans that the timeline has left far enough behind."""
+        behind = self._bytes - self._waiting[_BYTES]
+        return self._settle(runtime, behind[behind >= _HORIZON] >= _PATIENCE)
+
+    def take_live(self, runtime: RuntimeInfo, now: float) -> Spans | None:
+        """Every span that is understood, or has waited long enough. `now` is in seconds."""
+        now_ms = int(now * 1000)
+        noticed = self._waiting[_NOTICED_MS]
+        noticed[noticed == NONE] = now_ms
+        overdue = (now_ms - noticed >= _LIVE_PATIENCE_MS) | (self._bytes - self._waiting[_BYTES] >= _PATIENCE)
+        return self._settle(runtime, overdue)
+
+    def take_all(self, runtime: RuntimeInfo) -> Spans | None:
+        return self._settle(runtime, np.ones(self._waiting.shape[1], np.bool_))
+
+    def forget_labels(self) -> None:
+        """Keeps a live reader's memory bounded, however many names a runtime makes up."""
+        if self.names.crowded:
+            unsettled = self._titles.get(np.concatenate([self.lives.unfinished, self._waiting[GUID]]))
+            self.names.prune([*unsettled.tolist(), *(row.subject for row in self._rows.values())])
+
+    def _settle(self, runtime: RuntimeInfo, overdue: Mask) -> Spans | None:
+        """Considers as many of the waiting lives as `overdue` is long."""
+        spans = self._settle_first(runtime, overdue) if len(overdue) else None
         self._abandoned[0] += len(self._inferences.trim())
         self._abandoned[1] += len(self._executions.trim())
-        for table in (self._parents, self._nesting, self._covered, self._workloads, self._backends, self._titles):
+        for table in (self._parents, self._nesting, self._workloads, self._backends, self._titles):
             table.trim()
-        return spans if len(chosen) else None
+        return spans
+
+    def _settle_first(self, runtime: RuntimeInfo, overdue: Mask) -> Spans | None:
+        lives, later = np.split(self._waiting, [len(overdue)], axis=1)
+        guid = lives[GUID]
+        kind, network, subject, workload, understood = self._identify(lives)
+        nested = self._nesting.get(guid)
+        parent = np.where(nested == NONE, self._parents.get(guid), nested)
+        ready = (understood & ~self._await_children(guid)) | overdue
+        turn = _after_descendants(np.where(ready, lives[_TURN], NONE), guid, parent)
+        turn = np.where((turn == NONE) & overdue, lives[_TURN], turn)
+        ready = turn != NONE
+        self._waiting = np.concatenate([lives.compress(~ready, axis=1), later], axis=1)
+
+        done = ready & (kind != _INSTANT)
+        start = lives[START, done]
+        end = start + lives[DURATION, done]
+        self._coverage.add(parent[done], start, end)
+        own = lives[DURATION].copy()
+        own[done] -= self._coverage.take(guid[done], start, end)
+        for table in (self._inferences, self._executions, self._parents, self._nesting):
+            table.discard(guid[done])
+
+        chosen = np.flatnonzero(ready & ~self._cut_by_joining(ready & (subject == NONE) & (kind == _LAYER), workload))
+        if not len(chosen):
+            return None
+        backend = np.where((kind == _LAYER) & (subject != NONE), self._backends_of(workload), NONE)
+        keys = np.array([kind, network, subject, backend]).take(chosen, axis=1)
+        order = np.lexsort([_ranks(key) for key in keys[::-1]])
+        chosen = chosen[order]
+        rows, firsts = self._group(keys.take(order, axis=1))
+        measured = self._measured(np.where(kind == _INSTANT, NONE, guid)[chosen], rows, firsts)
+        columns = guid, parent, lives[THREAD], lives[START], lives[DURATION], own, turn
+        guid, parent, thread, start, duration, own, turn = (column[chosen] for column in columns)
+        bounds = [*firsts.tolist(), len(chosen)]
+        return Spans(runtime, rows, bounds, guid, parent, thread, start, duration, own, turn, measured)
+
+    def _await_children(self, guids: Ints) -> Mask:
+        """Which of these spans have a child that is not among them."""
+        awaiting = []
+        for table in (self._parents, self._nesting):
+            rows, found = table.find(guids)
+            awaiting.append(np.delete(table.columns[0], rows[found]))
+        return np.isin(guids, np.concatenate(awaiting))
 
     def _note_links(self, records: Records) -> None:
+        """An entity's type says what its links mean, and may come before them or after."""
         word = self.names.word
-        labels, links, data = (records.links[link] for link in (Link.LABEL, Link.RETENTION, Link.DATA))
+        labels, links = records.links[Link.LABEL], records.links[Link.RETENTION]
         typed = labels.attribute == word("type")
-        inferences = labels.head[typed & (labels.tail == word("inference"))]
-        self._inferences.add(inferences, self._executions.get(inferences))
-        self._executions.discard(inferences)
+        _move(labels.head[typed & (labels.tail == word("inference"))], self._executions, self._inferences)
+        _move(labels.head[typed & (labels.tail == word("workload"))], self._parents, self._workloads)
         for table, attribute in ((self._backends, "backendId"), (self._titles, "name")):
             chosen = labels.attribute == word(attribute)
             table.add(labels.head[chosen], labels.tail[chosen])
@@ -89,14 +161,22 @@ class SpanFinder:
         self._inferences.add(tail[of_network], head[of_network])
         self._executions.add(tail[~of_network], head[~of_network])
         head, tail = (column[links.attribute == word("child")] for column in (links.head, links.tail))
-        of_layer = np.isin(tail, labels.head[typed & (labels.tail == word("workload"))], kind="sort")
+        of_layer = self._workloads.find(tail)[1]
         self._workloads.add(tail[of_layer], head[of_layer])
         self._parents.add(tail[~of_layer], head[~of_layer])
         nested = links.attribute == word("nested")
         self._nesting.add(links.tail[nested], links.head[nested])
+
+    def _note_measurements(self, records: Records) -> None:
+        """A data link whose attribute has no text yet may turn out to be a measurement."""
+        data = records.links[Link.DATA]
         if len(data.at):
-            known = [a for a in np.unique(data.attribute).tolist() if self._measurement_name(a) is not None]
-            new = np.array([data.head, data.attribute, data.tail])[:, np.isin(data.attribute, known)]
+            possible = [
+                attribute
+                for attribute in np.unique(data.attribute).tolist()
+                if self.names.label(attribute) is None or self._measurement_name(attribute) is not None
+            ]
+            new = np.array([data.head, data.attribute, data.tail])[:, np.isin(data.attribute, possible)]
             self._measurements = np.concatenate([self._measurements[:, -_WAITING_MEASUREMENTS:], new], axis=1)
 
     def _identify(self, lives: Ints) -> tuple[Ints, Ints, Ints, Ints, Mask]:
@@ -144,23 +224,24 @@ class SpanFinder:
             self._abandoned[1] += int(cut.sum())
         return cut
 
-    def _spans(
-        self, runtime: RuntimeInfo, lives: Ints, kind: Ints, network: Ints, subject: Ints, workload: Ints
-    ) -> Spans:
-        firsts = np.unique(np.concatenate([runs(kind), runs(network), runs(subject)]))
-        keys = zip(*(column[firsts].tolist() for column in (kind, network, subject)), strict=True)
-        backends = self._backends.get(workload[firsts]).tolist()
+    def _backends_of(self, workload: Ints) -> Ints:
+        backend = self.names.owners.get(workload, column=2)
+        unknown = backend == NONE
+        backend[unknown] = self._backends.get(workload[unknown])
+        return backend
+
+    def _group(self, keys: Ints) -> tuple[list[Row], Ints]:
+        """The rows of spans that are sorted by kind, network, subject and backend, and where each row's begin."""
+        firsts = np.unique(np.concatenate([runs(key) for key in keys]))
         rows = []
-        for key, sample, backend in zip(keys, workload[firsts].tolist(), backends, strict=True):
-            if (row := self._rows.get(key)) is None:
-                row = self._rows[key] = Row(self.names, _KINDS[key[0]], key[1], key[2])
-            if row.backend is None and row.kind is Kind.LAYER and row.subject != NONE:
-                row.backend = self.names.mark(sample, "backendId") or self.names.label(backend)
+        for key in map(tuple, keys[:, firsts].T.tolist()):
+            kind, network, subject, backend = key
+            row = self._rows.get(key)
+            if row is None:
+                row = self._rows[key] = Row(self.names, _KINDS[kind], network, subject)
+            row.backend = row.backend or self.names.label(backend)
             rows.append(row)
-        own = np.maximum(lives[DURATION] - self._covered.get(lives[GUID], 0), 0)
-        columns = lives[GUID], lives[_PARENT], lives[THREAD], lives[START], lives[DURATION], own
-        measured = self._measured(np.where(kind == _INSTANT, NONE, lives[GUID]), rows, firsts)
-        return Spans(runtime, rows, [*firsts.tolist(), len(kind)], *columns, measured)
+        return rows, firsts
 
     def _measured(self, guids: Ints, rows: list[Row], firsts: Ints) -> list[Measured]:
         if not self._measurements.size:
@@ -173,14 +254,38 @@ class SpanFinder:
         row = np.searchsorted(firsts, span, side="right") - 1
         order = np.lexsort([attribute, row])
         groups = np.split(order, np.union1d(runs(row[order]), runs(attribute[order]))[1:]) if len(order) else []
+        names = [self._measurement_name(attribute[group[0]]) for group in groups]
         return [
-            Measured(rows[row[group[0]]], self._measurement_name(attribute[group[0]]) or "", span[group], value[group])
-            for group in groups
+            Measured(rows[row[group[0]]], name, span[group], value[group])
+            for name, group in zip(names, groups, strict=True)
+            if name is not None
         ]
 
     def _measurement_name(self, attribute: int) -> str | None:
         text = self.names.label(attribute) or ""
         return text.removeprefix(MEASUREMENT_PREFIX) if text.startswith(MEASUREMENT_PREFIX) else None
+
+
+def _move(guids: Ints, source: Lookup, target: Lookup) -> None:
+    """Gives each GUID a row in `target`: the one that it has, or else its row of `source`, or else NONE."""
+    guids = guids[~target.find(guids)[1]]
+    target.add(guids, source.get(guids))
+    source.discard(guids)
+
+
+def _after_descendants(turn: Ints, guid: Ints, parent: Ints) -> Ints:
+    """Raises each span's turn to the latest of its descendants'."""
+    places = Lookup()
+    places.add(guid, np.arange(len(guid)))
+    parent_place = places.get(parent)
+    children = np.flatnonzero(parent_place != NONE)
+    parent_place = parent_place[children]
+    for _ in range(_WAITING_GENERATIONS):
+        late = turn[children] > turn[parent_place]
+        if not late.any():
+            break
+        np.maximum.at(turn, parent_place[late], turn[children[late]])
+    return turn
 
 
 def _ranks(guids: Ints) -> np.ndarray[tuple[int, ...], np.dtype[np.unsignedinteger]]:

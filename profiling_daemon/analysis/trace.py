@@ -3,13 +3,14 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
 from profiling_daemon.analysis.analyzer import Finding
 from profiling_daemon.analysis.columns import NONE
-from profiling_daemon.analysis.findings import Closing, Kind, Loss, Row, Spans
+from profiling_daemon.analysis.findings import Closing, Kind, Loss, Row, Spans, process_of
 from profiling_daemon.analysis.lanes import Lane, Lanes, Step
 from profiling_daemon.analysis.tabulate import UNKNOWN
 from profiling_daemon.client.events import Sample
@@ -23,10 +24,12 @@ def write_perfetto(findings: Iterable[Finding], file: BinaryIO) -> None:
     writer = _Writer(file)
     for finding in findings:
         match finding:
-            case Spans(runtime):
-                writer.draw(runtime, writer.lanes(runtime).add(finding))
+            case RuntimeInfo():
+                writer.meet(finding)
+            case Spans():
+                writer.spans(finding)
             case Closing(runtime):
-                writer.draw(runtime, writer.lanes(runtime).drain())
+                writer.close(runtime)
             case Sample():
                 writer.sample(finding)
             case Loss():
@@ -34,24 +37,59 @@ def write_perfetto(findings: Iterable[Finding], file: BinaryIO) -> None:
     writer.finish()
 
 
+@dataclass(eq=False, slots=True)
+class _Process:
+    name: str
+    pid: int  # Perfetto knows a process by this alone, so the second process with one pid gets a stand-in
+    seats: list["_Seat"] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class _Seat:
+    """A set of lanes. Runtimes that are in one process at once have one each, since their batches interleave."""
+
+    process: _Process
+    number: int
+    busy_until: defaultdict[Hashable, list[int]] = field(default_factory=lambda: defaultdict(list))
+    taken: bool = False
+
+
 class _Writer:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._trace = Trace()
         self._tracks: dict[Hashable, int] = {}
-        self._lanes: dict[int, Lanes] = {}
-        self._busy: defaultdict[int, defaultdict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
-        self._stand_ins = itertools.count(_MAX_ID, -1)  # for thread ids that are really addresses
+        self._processes: dict[tuple[int, int], _Process] = {}
+        self._pids: set[int] = set()
+        self._thread_owners: dict[int, _Process] = {}
+        self._runtimes: dict[int, tuple[_Seat, Lanes]] = {}
+        self._stand_ins = itertools.count(_MAX_ID, -1)  # for ids that are taken, or are really addresses
         self._earliest = NONE
         self._undated: list[Loss] = []
 
-    def lanes(self, runtime: RuntimeInfo) -> Lanes:
-        return self._lanes.get(runtime.id) or self._lanes.setdefault(runtime.id, Lanes(self._busy[runtime.pid]))
+    def meet(self, runtime: RuntimeInfo) -> None:
+        if runtime.id in self._runtimes:
+            return
+        process = self._process(runtime)
+        if all(seat.taken for seat in process.seats):
+            process.seats.append(_Seat(process, len(process.seats)))
+        seat = next(seat for seat in process.seats if not seat.taken)
+        seat.taken = True
+        self._runtimes[runtime.id] = seat, Lanes(seat.busy_until)
 
-    def draw(self, runtime: RuntimeInfo, steps: Iterable[Step]) -> None:
+    def spans(self, spans: Spans) -> None:
+        seat, lanes = self._runtimes[spans.runtime.id]
+        self._draw(seat, lanes.add(spans))
+
+    def close(self, runtime: RuntimeInfo) -> None:
+        seat, lanes = self._runtimes.pop(runtime.id)
+        self._draw(seat, lanes.drain())
+        seat.taken = False
+
+    def _draw(self, seat: _Seat, steps: Iterable[Step]) -> None:
         titles: dict[Row, tuple[str, str]] = {}
         for lane, item, begins in steps:
-            track = self._tracks.get((runtime.pid, lane)) or self._lane_track(runtime, lane)
+            track = self._tracks.get((seat, lane)) or self._lane_track(seat, lane)
             if not begins:
                 self._event(item.end, track, TrackEvent.TYPE_SLICE_END)
                 continue
@@ -73,7 +111,7 @@ class _Writer:
         if (value := sample.value if counter.absolute else sample.rate) is None:
             return
         if counter not in self._tracks:
-            parent = self._process(counter.runtime) if counter.runtime else self._group(counter.category)
+            parent = self._track_of(counter.runtime) if counter.runtime else self._group(counter.category)
             own = counter.category.removeprefix(f"{counter.runtime.name}_") if counter.runtime else ""
             units = (counter.units or "") + ("" if counter.absolute else "/s")
             name = f"{own}: " * bool(own) + counter.title + f" ({units})" * bool(units)
@@ -93,7 +131,7 @@ class _Writer:
         self._flush()
 
     def _mark(self, loss: Loss, time: int) -> None:
-        parent = self._process(loss.runtime) if loss.runtime else None
+        parent = self._track_of(loss.runtime) if loss.runtime else None
         track = self._tracks.get(("loss", parent)) or self._describe(
             ("loss", parent), name="Lost data", parent_uuid=parent
         )
@@ -102,21 +140,54 @@ class _Writer:
         event.categories.append("gap")
         event.debug_annotations.add(name="cause", string_value=loss.cause)
 
-    def _process(self, runtime: RuntimeInfo) -> int:
-        key = "process", runtime.pid
-        process = {"pid": runtime.pid & _MAX_ID, "process_name": runtime.process}
-        return self._tracks.get(key) or self._describe(key, process=process)
+    def _process(self, runtime: RuntimeInfo) -> _Process:
+        key = process_of(runtime)
+        if key not in self._processes:
+            pid = runtime.pid & _MAX_ID
+            if pid in self._pids:
+                self._processes[key] = _Process(f"{runtime.process} (pid {runtime.pid})", next(self._stand_ins))
+            else:
+                self._processes[key] = _Process(runtime.process, pid)
+                self._pids.add(pid)
+        return self._processes[key]
+
+    def _track_of(self, runtime: RuntimeInfo) -> int:
+        return self._process_track(self._process(runtime))
+
+    def _process_track(self, process: _Process) -> int:
+        description = {"pid": process.pid, "process_name": process.name}
+        return self._tracks.get(process) or self._describe(process, process=description)
+
+    def _thread_track(self, process: _Process, thread: int) -> int:
+        """Perfetto knows a thread by its id alone, too. A main thread has the id of its process."""
+        key = process, thread
+        if key not in self._tracks:
+            self._process_track(process)
+            usable = 0 < thread <= _MAX_ID and (thread == process.pid or thread not in self._pids)
+            if usable and self._thread_owners.setdefault(thread, process) is process:
+                description = {"tid": thread, "thread_name": "thread"}
+            else:
+                description = {"tid": next(self._stand_ins), "thread_name": f"thread {thread}"}
+            self._describe(key, thread={"pid": process.pid, **description})
+        return self._tracks[key]
 
     def _group(self, name: str) -> int:
         return self._tracks.get(("group", name)) or self._describe(("group", name), name=name)
 
-    def _lane_track(self, runtime: RuntimeInfo, lane: Lane) -> int:
-        (home, index), key, process = lane, (runtime.pid, lane), self._process(runtime)
-        if isinstance(home, int) and not index:
-            tid = home if 0 < home <= _MAX_ID else next(self._stand_ins)
-            return self._describe(key, thread={"pid": runtime.pid & _MAX_ID, "tid": tid, "thread_name": "thread"})
+    def _lane_track(self, seat: _Seat, lane: Lane) -> int:
+        home, index = lane
         name = (home.name or UNKNOWN) if isinstance(home, Row) else f"thread {home}"
-        return self._describe(key, name=name + f" (overlapping, {index})" * bool(index), parent_uuid=process)
+        if isinstance(home, int) and seat.number:
+            name += f", runtime {seat.number + 1}"
+        if index:
+            name += f" (overlapping, {index})"
+        if index or not isinstance(home, int):
+            return self._describe((seat, lane), name=name, parent_uuid=self._process_track(seat.process))
+        thread = self._thread_track(seat.process, home)
+        if seat.number:
+            return self._describe((seat, lane), name=name, parent_uuid=thread)
+        self._tracks[seat, lane] = thread
+        return thread
 
     def _describe(self, key: Hashable, **fields: Any) -> int:
         self._tracks[key] = uuid = len(self._tracks) + 1

@@ -1,6 +1,7 @@
 """`diff`."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 from profiling_daemon.analysis.compare import FEWEST_EXECUTIONS, compare
@@ -41,9 +42,19 @@ def _show(result: Document) -> None:
     out = console()
     for network in result["networks"]:
         out.print(cell(f"{network['process']}, {network['title']}", "bold"))
-        rows = [{**network["inferences"], "name": "(whole inference)"}, *network["layers"]]
+        namesakes = Counter(layer["name"] for layer in network["layers"])
+        rows = [{**network["inferences"], "name": "(whole inference)"}]
+        rows += [{**layer, "name": _title(layer, namesakes[layer["name"]] > 1)} for layer in network["layers"]]
         out.print(table(["Layer", ">Old p50", ">New p50", ">Change", ">Noise", "Verdict"], map(_row, rows)))
         out.line()
+
+
+def _title(layer: Document, has_namesakes: bool) -> str:
+    """Its name, with its backend where that has changed or tells it from another layer."""
+    name, backend, old_backend = (layer[key] for key in ("name", "backend", "old_backend"))
+    if backend and old_backend and backend != old_backend:
+        return f"{name} ({old_backend} to {backend})"
+    return f"{name} ({backend})" if backend and has_namesakes else str(name)
 
 
 def _row(row: Document) -> list[object]:

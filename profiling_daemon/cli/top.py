@@ -14,6 +14,7 @@ from textual.widgets import DataTable, Footer, Input, Static
 from textual.worker import Worker
 
 from profiling_daemon.address import Address
+from profiling_daemon.analysis.findings import process_of
 from profiling_daemon.analysis.recent import WINDOW_SECONDS, Recent, RecentRuntime
 from profiling_daemon.cli import loop
 from profiling_daemon.cli import top_view as view
@@ -25,7 +26,7 @@ from profiling_daemon.client.link import Link
 from profiling_daemon.client.recorder import Recorder
 from profiling_daemon.errors import ProfilingError
 from profiling_daemon.quantities import format_duration, plural
-from protocol.extension import FollowTimelines, Gap, RuntimeLeft, Scope
+from protocol.extension import FollowTimelines, Gap, RuntimeInfo, RuntimeLeft, Scope
 from protocol.packets import ActivateTimeline
 
 _PERIODS = (0.1, 0.25, 0.5, 1, 2, 5, 10)
@@ -34,6 +35,7 @@ _FIRST_TRENDS = ("CPU busy", "Memory used", "Temperature", "CPU pressure", "I/O 
 _ROWS_FOR_EACH_TREND = 6
 _MOST_RUNTIME_ROWS = 0.25  # of the screen
 _WARNING = "A timeline can crash Arm NN or fail inferences under 1 ms. Turn it on? y/n"
+_SHARED_PID = "Another program has the same pid, and would get a timeline too, so top leaves this one off."
 
 
 class Top(App[None]):
@@ -72,8 +74,8 @@ class Top(App[None]):
         self._table: DataTable[Text] = DataTable(id="runtimes", cursor_type="row")
         self._panels = {name: Static(id=name) for name in ("headline", "layers", "trends", "losses", "message")}
         self._listed: list[RecentRuntime] = []
-        self._asked_about: int | None = None
-        self._activations: dict[int, Worker[None]] = {}  # by pid
+        self._asked_about: tuple[int, int] | None = None
+        self._activations: dict[tuple[int, int], Worker[None]] = {}  # by process
 
     def compose(self) -> ComposeResult:
         headline, *others = self._panels.values()
@@ -126,18 +128,21 @@ class Top(App[None]):
     def action_timeline(self) -> None:
         if (runtime := self._chosen()) is None:
             return
-        if activation := self._activations.pop(runtime.info.pid, None):
+        if activation := self._activations.pop(process_of(runtime.info), None):
             activation.cancel()
             self._tell("Its timeline goes off, unless something else wants it.")
         elif runtime.info.timeline:
             self._tell("The program or another client turned its timeline on, so top leaves it alone.")
+        elif not self._owns_pid(process_of(runtime.info)):
+            self._tell(_SHARED_PID)
         else:
-            self._asked_about = runtime.info.pid
+            self._asked_about = process_of(runtime.info)
             self._tell(_WARNING, "bold yellow")
 
     def action_confirm(self) -> None:
-        if pid := self._asked_about:
-            self._asked_about, self._activations[pid] = None, self.run_worker(self._activate(pid))
+        if process := self._asked_about:
+            self._asked_about = None
+            self._activations[process] = self.run_worker(self._activate(process))
             self._tell("It stays on until you press t again, or quit.")
 
     def action_cancel(self) -> None:
@@ -150,19 +155,33 @@ class Top(App[None]):
             self._recent.feed(event, time.monotonic())
             if isinstance(event, Reconnected) or (isinstance(event, Gap) and not event.runtime):
                 self._draw()
-            elif isinstance(event, RuntimeLeft):  # or else the next owner of its pid would get a timeline
-                for pid in self._activations.keys() - {runtime.info.pid for runtime in self._recent.runtimes.values()}:
-                    self._activations.pop(pid).cancel()
+            elif isinstance(event, RuntimeInfo | RuntimeLeft):
+                self._end_stray_activations()
 
-    async def _activate(self, pid: int) -> None:
+    def _owns_pid(self, process: tuple[int, int]) -> bool:
+        """Whether it is connected, and no other process has its pid. A timeline is asked for by pid."""
+        processes = {process_of(runtime.info) for runtime in self._recent.runtimes.values()}
+        return [other for other in processes if other[0] == process[0]] == [process]
+
+    def _end_stray_activations(self) -> None:
+        """Or else another owner of a pid would get a timeline."""
+        if self._asked_about and not self._owns_pid(self._asked_about):
+            self._asked_about = None
+            self._tell("")
+        for process in [process for process in self._activations if not self._owns_pid(process)]:
+            self._activations.pop(process).cancel()
+            self._tell("")
+
+    async def _activate(self, process: tuple[int, int]) -> None:
         """The daemon keeps a timeline on for as long as the client that asked for it stays."""
+        pid, _ = process
         try:
             async with Link(self._link.address, self._tls, Scope(pid)) as link:
                 link.subscribe(ActivateTimeline())
                 async for _ in link:
                     pass
         except ProfilingError as error:
-            del self._activations[pid]
+            del self._activations[process]
             self._tell(str(error), "bold red")
 
     async def _save(self) -> None:
@@ -215,7 +234,7 @@ class Top(App[None]):
         listed = [
             runtime
             for runtime in self._recent.runtimes.values()
-            if self._matches(runtime.info.name) or any(self._matches(row.name) for _, row, _, _ in runtime.batches)
+            if self._matches(runtime.info.name) or any(self._matches(batch.row.name) for batch in runtime.batches)
         ]
         self._listed = sorted(listed, key=view.ORDERS[self._order])
         table.styles.max_height = 1 + max(2, int(self.size.height * _MOST_RUNTIME_ROWS))
@@ -243,6 +262,8 @@ class Top(App[None]):
         elif rows := runtime.rows():
             shown = [row for row in rows if self._matches(runtime.info.name) or self._matches(row.row.name)]
             panel.update(view.layer_table(rows, shown[: self.size.height]))
+        elif runtime.asynchronous:
+            panel.update(" Arm NN's asynchronous Execute times neither inferences nor layers.")
         elif runtime.info.timeline:
             panel.update(" Its timeline is on, but nothing has finished lately.")
         else:

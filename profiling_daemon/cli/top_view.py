@@ -24,6 +24,7 @@ ORDERS: dict[str, Callable[[RecentRuntime], float | str]] = {
 _BARS = "▁▂▃▄▅▆▇█"
 _MEMORY = ("Memory used", "Memory available")
 _TREND_NAME, _TREND_VALUE = 18, 10
+_BACKEND_WIDTH = 16  # a backend may be all that tells two rows apart
 
 
 def runtime_cells(runtime: RecentRuntime, live: bool) -> list[Text]:
@@ -45,7 +46,7 @@ def layer_table(rows: Sequence[RowFigures], shown: Sequence[RowFigures]) -> Tabl
     several = len({figures.row.network for figures in rows}) > 1
     table = Table(box=None, header_style="bold", expand=True)
     table.add_column("Layer", ratio=1, no_wrap=True)
-    table.add_column("Backend", no_wrap=True, max_width=8)
+    table.add_column("Backend", no_wrap=True, max_width=_BACKEND_WIDTH)
     for header in ("Count", "Share", "p50", "p99"):
         table.add_column(header, justify="right", no_wrap=True)
     for figures in shown:

@@ -40,4 +40,4 @@ def test_columns_equal_the_schema(data, order, size):
             malformed += 1
     packets = [with_header(0x0401_0000, body) for body in bodies]
     records = Records(b"".join(packets), np.array(list(itertools.accumulate(map(len, packets)))), order, size)
-    assert (decoded(records), records.malformed) == (expected, malformed)
+    assert (decoded(records), len(records.malformed)) == (expected, malformed)
