@@ -63,7 +63,7 @@ class Holes:
     def suspected(self) -> Ints:
         """The holes that are not settled yet, though every thread has gone past them."""
         holes = self._holes(self._ranges)
-        return holes[holes[:, AFTER] <= min(self._threads.values(), default=0)]
+        return holes.compress(holes[:, AFTER] <= min(self._threads.values(), default=0), axis=0)
 
     def settle(self, now: float) -> Ints:
         """For a live reader, which cannot wait for the end: the holes that are too old to be filled."""
@@ -83,7 +83,7 @@ class Holes:
         latest_ns = _carried_forward(self._ranges[: count + 1, _LAST_NS])[-1]
         self._ranges = self._ranges[count:]
         self._ranges[0, _LAST_NS] = latest_ns
-        return holes[holes[:, AFTER] <= self._ranges[0, _FIRST]]
+        return holes.compress(holes[:, AFTER] <= self._ranges[0, _FIRST], axis=0)
 
     def close(self, cut: bool) -> Ints:
         """If the stretch was `cut`, each thread's last packet may be missing without having been dropped."""

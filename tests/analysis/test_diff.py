@@ -7,6 +7,7 @@ from profiling_daemon.analysis.compare import compare
 from profiling_daemon.analysis.report import summarize
 from tests.processes import cli, cli_json
 from tests.recorded import RECORDINGS
+from tests.scripts import Script, Span
 from tests.synthetic import write_inferences
 
 BASE = {"conv": 900_000, "pool": 300_000, "tiny": 1000}
@@ -73,6 +74,40 @@ def test_a_gate_that_cannot_judge_does_not_pass(capture):
     assert "has no inferences" in cli("diff", short, RECORDINGS / "counters.pipe", status=1).stderr
 
 
-def test_armnn_networks_are_matched_by_their_layers():
-    result = cli_json("diff", RECORDINGS / "two-threads.pipe", RECORDINGS / "two-threads.pipe")
-    assert [{layer["change"] for layer in network["layers"]} for network in result["networks"]] == [{0}, {0}]
+def unnamed_networks(path, *networks):
+    """Arm NN's networks have no name. Each is given as its layers' durations, by name and backend."""
+    script = Script()
+    for number in range(5):
+        for network, layers in enumerate(networks):
+            start = 10**9 + 10**6 * (number * len(networks) + network)
+            children = [Span(name, start, start + ns, backend=backend) for (name, backend), ns in layers.items()]
+            script.run(Span(network, start, start + 10**5, children=children))
+    path.write_bytes(script.file())
+    return summarize(path)
+
+
+def medians(network):
+    return {(row["name"], row["backend"]): (row["old_p50_ns"], row["new_p50_ns"]) for row in network["layers"]}
+
+
+def test_armnn_networks_are_matched_by_their_layers(home):
+    """They come in another order, and share a layer, so neither order nor any overlap at all will do."""
+    old = unnamed_networks(
+        home / "old", {("input", "CPU"): 1, ("conv", "CPU"): 10}, {("input", "CPU"): 2, ("lstm", "CPU"): 20}
+    )
+    new = unnamed_networks(
+        home / "new", {("input", "CPU"): 3, ("lstm", "CPU"): 30}, {("input", "CPU"): 4, ("conv", "CPU"): 40}
+    )
+    assert [medians(network) for network in compare(old, new, None)["networks"]] == [
+        {("input", "CPU"): (2, 3), ("lstm", "CPU"): (20, 30)},
+        {("input", "CPU"): (1, 4), ("conv", "CPU"): (10, 40)},
+    ]
+
+
+def test_one_name_on_two_backends_is_compared_backend_by_backend(home):
+    old = unnamed_networks(home / "old", {("conv", "CPU"): 900, ("conv", "NPU"): 100, ("pool", "CPU"): 50})
+    new = unnamed_networks(home / "new", {("conv", "NPU"): 101, ("conv", "CPU"): 901, ("pool", "NPU"): 5})
+    [network] = compare(old, new, None)["networks"]
+    assert medians(network) == {("conv", "CPU"): (900, 901), ("conv", "NPU"): (100, 101), ("pool", "NPU"): (50, 5)}
+    output = cli("diff", "old", "new").stdout
+    assert all(title in output for title in ("conv (CPU)", "conv (NPU)", "pool (CPU to NPU)"))

@@ -7,9 +7,11 @@ import sys
 import duckdb
 import pytest
 
+from protocol.extension import RuntimeInfo
 from tests.processes import CLI, cli
 from tests.recorded import EXPECTED, RECORDINGS
 from tests.reports import inference_count, networks, report_of
+from tests.scripts import Script, Span, daemon_stream
 from tests.synthetic import write_inferences
 from tests.timelines import Loop
 from tests.viewers import browser_dom, perfetto
@@ -48,6 +50,24 @@ def test_perfetto_sees_the_reports_counts_and_durations(name):
         assert query("select count() n from slice where name = 'gap'") == [
             (sum(x["places"] for x in report["losses"]),)
         ]
+
+
+def test_programs_that_are_each_pid_1_stay_apart_in_perfetto(home):
+    """The third runtime is in the first one's process, and on its thread."""
+    timelines = {}
+    for number, (process, key) in enumerate([("camera", 11), ("radar", 22), ("camera", 11)], 1):
+        script = Script()
+        script.run(Span(f"net{number}", 1000 + number, 2000 + number, thread=1))
+        timelines[RuntimeInfo(number, 1, f"runtime{number}", process, process_key=key)] = script.timeline()
+    (home / "file").write_bytes(daemon_stream(timelines))
+    with perfetto("file") as query:
+        slices = query(
+            "select s.name, p.name process, dur, utid from slice s join thread_track t on s.track_id = t.id "
+            "join thread using (utid) join process p using (upid) order by 1"
+        )
+    names = [("net1", "camera", 1000), ("net2", "radar (pid 1)", 1000), ("net3", "camera", 1000)]
+    assert [row[:3] for row in slices] == names
+    assert slices[0][3] == slices[2][3] != slices[1][3]
 
 
 def test_perfetto_has_counter_tracks_with_units():
