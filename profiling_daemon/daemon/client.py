@@ -1,7 +1,6 @@
 """One client's connection. To it, the daemon is an ordinary PIPE target that also speaks family 32."""
 
 import asyncio
-import dataclasses
 import os
 import socket
 from typing import TYPE_CHECKING, Any, cast
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 from profiling_daemon import __version__
 from profiling_daemon.daemon.feed import Feed
 from profiling_daemon.daemon.keeper import credentials
+from profiling_daemon.daemon.lineage import local_scope
 from profiling_daemon.daemon.logs import log
 from profiling_daemon.daemon.lookout import lookout
 from profiling_daemon.daemon.outbox import Outbox
@@ -202,7 +202,7 @@ class Client(asyncio.Protocol):
             case Malformed():
                 self._complain(str(packet))
             case x.Scope() if not session:
-                self._scope = dataclasses.replace(packet, pid=self._pid or packet.pid) if packet.descendants else packet
+                self._scope = local_scope(packet, self._pid, is_local=self.uid is not None)
             case p.Acknowledgement() if not session:
                 self._attach()
             case p.Packet() if session and not isinstance(packet, x.Scope):
@@ -252,6 +252,7 @@ class Client(asyncio.Protocol):
             for feed in self._hub.feeds:
                 if self.sees(feed):
                     self.outbox.put_structure(feed)
+            self._hub.tell_follower(self)
 
     def _complain(self, cause: str) -> None:
         self._hub.totals["malformed_packets"] += 1
