@@ -2,13 +2,14 @@
 
 import sys
 
-from benchmarks import reading, relay, sampling, spans
+from benchmarks import pauses, reading, relay, sampling, spans
 from benchmarks.harness import Bench
 
 GROUPS = {
     "steady": relay.steady,
     "tight": relay.tight,
     "replay": relay.replay,
+    "pauses": pauses.pauses,
     "report": reading.report,
     "spans": spans.spans,
     "busy": spans.busy,

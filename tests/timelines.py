@@ -1,12 +1,15 @@
 """Timelines of any length, made by repeating one real inference with later GUIDs and times."""
 
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 
 import protocol as p
 from protocol.timeline import STATIC
 from tests.peers import packets_of
+from tests.synthetic import write_inferences
 
 LAYERS = ("input", "conv1", "relu1", "pool1", "fc1", "softmax", "output")
 
@@ -73,3 +76,12 @@ class Player:
     def infer(self, count):
         self._runtime.send(data := self.loop.inferences(count))
         self.sent += len(data)
+
+
+def wide_network(layers):
+    """The timeline of one inference whose layers each have a name of their own, as the Python library sends it."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_inferences(Path(folder, "wide"), [[(f"layer {number}", 1000) for number in range(layers)]])
+        stream = path.read_bytes()
+    metadata = next(p.Host().framer.feed(stream))
+    return stream[len(metadata.data) :]
