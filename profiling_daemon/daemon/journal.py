@@ -23,6 +23,7 @@ _CLOSE_ON_EXEC = 1
 _NOTE = 0xFC00_0000  # JSON: who the runtime is, its clock, and who turned its timeline on
 _PACKET = 0xFC01_0000  # one of its other packets, in its own byte order
 _UNREAD = 0xFC02_0000  # bytes from its socket that wait for a busy daemon; an empty entry cancels those before it
+_UNREAD_SLACK = 8 << 20  # how far such entries may grow the file past the size that calls for a snapshot
 _IO_SIZE = 256 << 10  # the lookout cannot interrupt one read or write
 
 
@@ -81,6 +82,7 @@ class Journal:
         self._snapshot, self._on_replaced = snapshot, on_replaced
         self._size = 0
         self._compact_size = 0
+        self._slack = SLACK
         self._writing = False
         self._has_unread = False
 
@@ -113,6 +115,7 @@ class Journal:
 
     def append(self, entries: bytes, slack: int = SLACK) -> None:
         """Once the file has doubled and grown by `slack` besides, a snapshot replaces it."""
+        self._slack = slack
         self._writing = True
         try:
             is_compact = self._size <= 2 * self._compact_size + slack
@@ -136,7 +139,8 @@ class Journal:
 
         No bytes mean that all such bytes have been read since.
         """
-        if self.fd is None or self._writing:
+        is_full = self._size > 2 * self._compact_size + self._slack + _UNREAD_SLACK
+        if self.fd is None or self._writing or (data and is_full):
             return False
         try:
             self._size = _write(self.fd, with_header(_UNREAD, data), self._size)

@@ -24,6 +24,11 @@ class Pace:
             self._window_start, self._window_fill = now, 0
         return self._pause
 
+    def after_rescue(self, fill: float) -> float:
+        """The same, for a read that was made at some time during a long job. It counts toward the next real one."""
+        self._window_fill += fill
+        return self._pause
+
     def rest(self) -> None:
         """The socket was empty, and a burst may follow a calm."""
         self._pause, self._window_start = 0, None

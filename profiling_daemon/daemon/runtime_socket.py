@@ -46,6 +46,7 @@ class RuntimeSocket:
 
     Bytes for which `is_urgent` is true never wait, unless the loop is busy. Then `keep_unread` must save them for the
     next daemon before they leave the socket, or return False. It is given no bytes once all have been passed on.
+    The lookout's signal handler calls both, so they must change nothing that another job uses.
     """
 
     _rescued_bytes_in_all = 0
@@ -133,7 +134,7 @@ class RuntimeSocket:
         if self._stopped:
             return None
         # The loop's timers count milliseconds. Waking for every packet instead would halve a busy program's speed.
-        if (early := self._not_before - time.monotonic()) > _SHORTEST_SLEEP:
+        if (early := self._not_before - time.monotonic()) > _SHORTEST_SLEEP and not self._rescued:
             time.sleep(early)
         self._resting = False
         data, was_rescued = self._take()
@@ -150,25 +151,23 @@ class RuntimeSocket:
         self._gathered_bytes += size
         if (
             self.careful
-            or was_rescued
+            or self._keeping
             or not self._fill_per_byte
             or self._gathered_bytes >= _GATHERED_BYTES
             or now - self._passed_on >= _GATHERED_SECONDS
             or self.is_urgent(data)
         ):
             self._pass_on()
-        if self._peeked or self._keeping:
+        if self._peeked or (self._keeping and not self._gathered):
             self._release()
         if not self._fill_per_byte:
             cost = time.monotonic() - now  # a runtime whose packets are slow to decode gets a fifth of our time at most
             rest = 4 * cost if cost > _SLOW_READ_SECONDS else self.resting_seconds
             self._resting = rest > 0
             return self._wait(rest)
-        if was_rescued:  # its time of arrival is unknown, so the pace is learned anew
-            self._pace.rest()
-            return self._wait(0)
 
-        pause = self._pace.after(size * self._fill_per_byte, now)
+        fill = size * self._fill_per_byte
+        pause = self._pace.after_rescue(fill) if was_rescued else self._pace.after(fill, now)
         if pause >= 0.001:
             return self._wait(int(1000 * pause) / 1000)
         self._not_before = now + pause / 2  # so little time is in hand that a late wake-up needs most of it

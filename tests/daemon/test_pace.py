@@ -31,3 +31,11 @@ def test_a_burst_after_a_calm_is_read_at_once():
     simulate(pace, 1e5)
     pace.rest()
     assert max(simulate(pace, 2e8, start=9)) < CAPACITY / 2
+
+
+def test_a_long_job_leaves_the_pace_as_it_was():
+    pace = Pace()
+    steady = simulate(pace, 2e7)[-1] / 2e7
+    for _ in range(100):
+        assert pace.after_rescue(2e7 * 0.001) == pytest.approx(steady)
+    assert pace.after(2e7 * steady, 1.1 + steady) == pytest.approx(steady, rel=0.1)

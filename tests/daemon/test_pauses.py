@@ -129,8 +129,8 @@ def test_what_is_read_during_a_job_is_bounded_and_the_rest_waits(stalling, fake,
         runtime.send(data[: 8 << 20])
         runtime.sock.settimeout(0.2)
         sent = 8 << 20
-        with pytest.raises(TimeoutError):
-            while True:
+        with contextlib.suppress(TimeoutError):
+            while sent < len(data):
                 sent += runtime.sock.send(data[sent:])
     assert sent < 9 << 20 < len(data)
     runtime.sock.settimeout(TIMEOUT)
