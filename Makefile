@@ -1,14 +1,32 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN = .venv/bin
+# One more than CI has cores, since tests spend part of their time waiting.
+WORKERS ?= 3
 
-.PHONY: demo test lint bench fuzz soak
+LOWEST = build/lowest
+# Between them, these use every direct dependency.
+LOWEST_TESTS = tests/protocol/test_codec.py tests/backends tests/daemon/test_config.py tests/runtime/test_instruments.py \
+	tests/client/test_capture.py tests/client/test_tls.py tests/analysis/test_export.py \
+	tests/cli/test_commands.py tests/cli/test_metrics.py tests/cli/test_top.py
+
+.PHONY: demo test test-lowest lint bench fuzz soak
 
 demo: .venv/has-base
 	$(BIN)/profiling-daemon demo
 
 test: .venv/has-test
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n $(WORKERS)
+
+# Tries the lowest version of each dependency that pyproject.toml allows, in an environment of its own.
+test-lowest: .venv/has-lowest
+	rm -rf $(LOWEST)
+	$(BIN)/uv venv --quiet --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct pyproject.toml \
+		--extra parquet --extra opencl --extra onnx --output-file $(LOWEST)/versions.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --compile-bytecode --constraint $(LOWEST)/versions.txt \
+		--editable '.[test]'
+	$(LOWEST)/bin/pytest -n $(WORKERS) -k 'not memory_does_not_grow' $(LOWEST_TESTS)
 
 lint: .venv/has-lint .venv/has-test
 	$(BIN)/ruff check .

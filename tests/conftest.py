@@ -23,6 +23,13 @@ def pytest_sessionstart():
             compileall.compile_dir(ROOT / package, quiet=2)
 
 
+def pytest_sessionfinish(session):
+    """CI installs everything, so there a test that skips, for whatever reason, fails the run."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("CI") and reporter and reporter.stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
 @pytest.fixture(autouse=True)
 def home(monkeypatch):
     """A directory short enough for sockets. Every default address leads here, away from the machine's own daemon."""
