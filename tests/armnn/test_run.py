@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.builds import AARCH64, on, on_both_releases
-from tests.processes import cli
+from protocol import extension as x
+from tests.builds import AARCH64, ARMNN_23_08, on, on_both_releases
+from tests.processes import CLI, Classifier, cli
 from tests.reports import layer_counts, networks, report_of
 from tests.waiting import wait_until
 
@@ -39,6 +40,30 @@ def test_run_reports_the_layers_of_the_neon_backend(run, build, home):
     assert report["complete"]
     assert layer_counts(report) == dict.fromkeys(build.layers, FEW)
     assert backends(report) == {"CpuAcc"}
+
+
+@on(ARMNN_23_08)
+@pytest.mark.parametrize("timeline", [0, 1], ids=["run turns the timeline on", "the program does"])
+def test_a_program_that_uses_the_asynchronous_execute_survives_and_shows_no_latency(
+    armnn, namespace, classifier_command, processes, raw, home, timeline
+):
+    command = namespace.command(*CLI, "run", "-o", "kept", "--", *classifier_command)
+    run = Classifier(processes, command, timeline=timeline, wait_to_load=1, **{"async": 1})
+    wait_until(lambda: armnn.runtimes(1)[0]["timeline_bytes"])
+    run.load()
+    client = raw(x.FollowCounters(10_000, ()))
+    run.run(1)
+    armnn.runtimes(1, timeline=None)
+    # Counters are suspended while a timeline flows, so this shows that Arm NN has obeyed.
+    client.read_until("Network loads", 1)
+    run.run(50)  # under a timeline, the 16th aborts
+    run.finish()
+
+    printed = run.process.out() + run.process.err()
+    assert "asynchronous Execute" in printed
+    assert "Latency" not in printed
+    assert "dropped timeline packets" not in printed
+    assert networks(report_of(home / "kept")) == []
 
 
 def test_run_says_what_a_program_must_set(run):
