@@ -93,8 +93,10 @@ class FakeRuntime(_Peer):
 
 
 class RawClient(_Peer):
-    def __init__(self, path, *commands):
+    def __init__(self, path, *commands, scope=None):
         super().__init__(path, p.Host(MAX_DAEMON_PACKET_SIZE))
+        if scope:
+            self.send(scope)
         self.send(p.Acknowledgement(), *commands)
 
     def sync(self):

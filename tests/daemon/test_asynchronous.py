@@ -72,7 +72,7 @@ def test_the_first_inference_turns_the_timeline_off_for_good(daemon, fake, raw, 
     daemon.restart(number)
     [status] = daemon.runtimes(1, state="profiled", timeline=None)
     assert "asynchronous Execute" in status["reason"]
-    raw(p.ActivateTimeline(), x.FollowCounters(10_000, ()))
+    told_why(raw(p.ActivateTimeline(), x.FollowCounters(10_000, ())))
     runtime.selected()  # its counters are safe now
     assert len(runtime.all(p.ActivateTimeline)) == 1
 

@@ -74,7 +74,8 @@ def test_the_example_installs_and_streams(serve, home, monkeypatch, raw):
     ],
 )
 def test_a_plugin_that_fails_is_set_aside_and_costs_nothing_else(installed, serve, fake, processes, options, reason):
-    daemon = serve(config=f"[limits]\nbackend_time = '500ms'\n[backends.npu]\n{options}")
+    patience = "500ms" if "blocked" in reason else "1m"
+    daemon = serve(config=f"[limits]\nbackend_time = '{patience}'\n[backends.npu]\n{options}")
     recorder, player = record(processes), Player(fake())
     played = 0
     while not (backend(daemon, "npu").get("reason") or "").startswith("set aside"):

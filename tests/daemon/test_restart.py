@@ -42,17 +42,18 @@ def test_a_runtime_comes_back_with_its_metadata_counters_and_layer_names(daemon,
     assert layer_counts(stop(recorder)) == dict.fromkeys(LAYERS, 10)
 
 
-def test_what_waited_in_the_socket_stays_on_its_clock(daemon, fake, home):
+def test_what_waited_in_the_socket_stays_on_its_clock(daemon, fake, raw, home):
     runtime = fake("Frames")
-    for _ in range(20):  # so that one at least arrives sooner than the machine's two clocks differ
-        runtime.count(1)
-        daemon.status()
+    earliest = time.monotonic_ns()
+    runtime.count(1)
+    raw().sync()
+    doubt = time.monotonic_ns() - earliest  # clocks that differ by less than a packet's delay cannot be told apart
     daemon.stop()
     runtime.send(p.PeriodicCapture(stamp := time.monotonic_ns() - 2 * 10**9, ((0, 7),)))
     daemon.start()
     cli("record", "--last", "1m", "-o", "past")
     [sample] = [event for event in read_events(home / "past") if isinstance(event, Sample)]
-    assert sample.timestamp_ns == pytest.approx(stamp, abs=10**6)
+    assert sample.timestamp_ns == pytest.approx(stamp, abs=10**6 + doubt)
 
 
 def test_a_python_built_without_memfd_create_keeps_a_journal_too(serve, fake, home, monkeypatch):
