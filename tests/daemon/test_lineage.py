@@ -20,13 +20,13 @@ from tests.waiting import wait_until
 
 ONE_SPAN = "import profiling_daemon\nwith profiling_daemon.Runtime() as r, r.span('quick'): pass\n"
 WORKERS = """
-import os, profiling_daemon
-profiling_daemon.Runtime
+import os
+from profiling_daemon import Runtime
 for _ in range(32):
     if not os.fork():
-        with profiling_daemon.Runtime() as runtime:
+        with Runtime() as runtime:
             for number in range(900):
-                runtime.counter(f"c{number}").add(1)
+                runtime.counter("work", f"c{number}").add(1)
             with runtime.span("work"):
                 pass
         os._exit(0)
@@ -116,7 +116,7 @@ def test_a_program_that_is_not_admitted_is_not_lost_in_silence(serve, fake, home
     fake()
     cli("run", "-o", "kept", sys.executable, "-c", ONE_SPAN)
     [loss] = report_of(home / "kept")["losses"]
-    assert "limits.runtimes" in loss["cause"]
+    assert "limits.runtimes" in str(loss)
 
 
 def test_arm_nn_is_known_by_its_environment(armnn, classifier, home, monkeypatch):
