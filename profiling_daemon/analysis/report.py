@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from profiling_daemon.analysis import asynchronous
 from profiling_daemon.analysis.analyzer import Analyzer
 from profiling_daemon.analysis.columns import NONE, unsigned
 from profiling_daemon.analysis.counter_summary import CounterSummary
@@ -198,5 +199,7 @@ def _notes(summary: Summary, runtimes: list[Document]) -> list[str]:
 def why_empty(summary: Summary) -> str:
     if any(loss.culprit is Culprit.FILE for loss in summary.losses.values()):
         return "No inference comes before the damage in this file."
+    if any(loss.cause == asynchronous.CAUSE for loss in summary.losses.values()):
+        return "Its inferences were asynchronous, so none could be timed."
     flowed = any(runtime.records for runtime in summary.runtimes.values())
     return "A timeline was on, but nothing finished in this capture." if flowed else NO_TIMELINE

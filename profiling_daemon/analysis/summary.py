@@ -154,9 +154,9 @@ class Summary:
                 network, start, duration = runtime.networks[row.network], spans.start[part], spans.duration[part]
                 network.between.add(spans.own[part])
                 network.over_time.add_many(start, duration)
-                earliest, latest = start.argmin(), (start + duration).argmax()
-                first = int(start[earliest]), int(duration[earliest])
-                last = int(start[latest] + duration[latest]), int(duration[latest])
+                end = start + duration
+                first = int(start.min()), int(duration[start == start.min()].min())
+                last = int(end.max()), int(duration[end == end.max()].max())
                 network.first, network.last = min(first, network.first or first), max(last, network.last or last)
                 network.last_start = max(int(start.max()), network.last_start or first[0])
         for measured in spans.measured:
