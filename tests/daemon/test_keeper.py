@@ -132,7 +132,8 @@ def test_those_who_wait_outlive_a_killed_keeper(serve, fake, processes):
 def test_a_daemon_that_leaves_for_good_frees_the_name_and_no_program(serve, namespace, classifier, processes, raw):
     require(os.geteuid() == 0, "acting as another user needs root")
     daemon = serve("--until-idle", namespace=namespace)
-    with raw():
+    with raw() as client:
+        client.sync()
         program, pid = classifier(), daemon.status()["keeper_pid"]
         assert not name_is_free(processes, namespace)
     assert daemon.process.wait(TIMEOUT) == 0
@@ -148,7 +149,8 @@ def test_a_daemon_that_leaves_for_good_frees_the_name_and_no_program(serve, name
 
 def test_the_released_keeper_frees_the_name_too(released_keeper, serve, fake, raw, home):
     daemon = serve("--until-idle")
-    with raw():
+    with raw() as client:
+        client.sync()
         runtime = fake("a")
     assert daemon.process.wait(TIMEOUT) == 0
     assert not (home / "runtimes").exists()
