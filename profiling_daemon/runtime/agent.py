@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import time
 from collections import deque
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from collections.abc import Callable
 from profiling_daemon import __version__
 from profiling_daemon.address import RUN_VARIABLE
 from profiling_daemon.runtime.connection import Connection
+from profiling_daemon.runtime.native import select
 from profiling_daemon.runtime.sockets import OwnSocket, own_pair
 from profiling_daemon.runtime.spans import Tracer
 from profiling_daemon.service.schedule import Schedule
@@ -25,11 +25,12 @@ _MAX_RUN_TOKENS = 16
 _MAX_RUN_TOKEN_SIZE = 64
 
 
-def _name_runs() -> str:
-    """Names the `run` commands around this process, so that they find it even if it is gone before the daemon looks."""
+def _describe_origin() -> str:
+    """Names this process's parent and the `run` commands around it, since it may be gone before the daemon looks."""
     words = os.environ.get(RUN_VARIABLE, "").split()
     tokens = [word for word in words if word.isascii() and len(word) <= _MAX_RUN_TOKEN_SIZE]
-    return " ".join(RUN_TOKEN_PREFIX + token for token in tokens[-_MAX_RUN_TOKENS:])
+    runs = [RUN_TOKEN_PREFIX + token for token in tokens[-_MAX_RUN_TOKENS:]]
+    return " ".join([*runs, f"parent={os.getppid()}"])
 
 
 class Agent:
@@ -37,9 +38,10 @@ class Agent:
 
     def __init__(self, pid: int, name: str, tracer: Tracer, timeline: TimelineWriter, always_on: bool) -> None:
         software = f"profiling-daemon {__version__}"
-        self.metadata = Metadata(pid, name, LIBRARY_INFO, hardware=_name_runs(), software=software)
+        self.metadata = Metadata(pid, name, LIBRARY_INFO, hardware=_describe_origin(), software=software)
         self.tracer = tracer
         self.always_on = always_on
+        self.settled = False  # all that the program has recorded is with the connection, or in the tracer's queue
         self.connection: Connection | None = None
         self.on_drops: Callable[[int], None] = lambda _: None
         self.service = ProfilingService(Schedule(time.monotonic_ns), timeline=timeline, dispatch=self.dispatch)
@@ -60,6 +62,12 @@ class Agent:
 
     def record_timeline(self, enabled: bool) -> None:
         self.tracer.enabled = self.service.timeline.enabled = enabled
+
+    def stop_guessing(self) -> None:
+        """A runtime that starts on first use records until it knows whether a host wants that. None does."""
+        if not self.always_on and self.tracer.enabled:
+            self.record_timeline(False)
+            self.tracer.queue.clear()
 
     def refusals(self) -> str:
         backends = self.service.backends.values()

@@ -1,13 +1,13 @@
 """One conversation with a host, on a socket that never blocks."""
 
 import contextlib
-import logging
 import select
 import socket
 from collections import deque
 from typing import TYPE_CHECKING
 
 from profiling_daemon.runtime.encoder import Encoder
+from profiling_daemon.runtime.raw_clock import RawClock
 from profiling_daemon.runtime.sockets import OwnSocket
 from profiling_daemon.runtime.spans import Item
 from profiling_daemon.service.session import Session
@@ -27,8 +27,6 @@ _BATCH = 96  # spans: about one write, and a fraction of a millisecond of the in
 _BATCHES = 4  # between two looks at the host and the timers
 _INTRODUCTION_NS = 10**9  # a daemon that died may have taken the last one with it
 
-log = logging.getLogger("profiling_daemon")
-
 
 class Connection:
     """Implements `Outlet`. Its methods raise `OSError` or `PeerError` once the host is lost."""
@@ -46,7 +44,8 @@ class Connection:
         self._unsent_bytes = 0
         self._unsent_spans = 0
         self._reason = ""
-        self._warned = False
+        self._raw_clock = RawClock()
+        self._vouched = False  # our last word was that nothing would be lost if we were killed
         self._introducing = agent.service.schedule.every(_INTRODUCTION_NS, self._introduce)
         self._introduce()
 
@@ -57,19 +56,18 @@ class Connection:
     @property
     def interest(self) -> int:
         """A host that does not read gets no more answers queued for it."""
-        return select.POLLIN * self.ready | select.POLLOUT * (not self.drained)
+        reading = select.POLLIN if self.ready else 0
+        return reading if self.drained else reading | select.POLLOUT
 
     @property
     def drained(self) -> bool:
         return not self._unsent and not (self._flowing and self._tracer.queue)
 
     def write(self, data: bytes) -> None:
-        if self.extended or p.HEADER_SIZE + int.from_bytes(data[4:8], "little") <= p.STANDARD_PACKET_SIZE:
-            self._unsent.append(data)
-            self._unsent_bytes += len(data)
-        elif not self._warned:
-            self._warned = True
-            log.warning("this host takes no directory over 4096 bytes, so it does not see every counter")
+        if self._agent.service.sessions and not self.extended:
+            data = self._raw_clock.restamp(data)
+        self._unsent.append(data)
+        self._unsent_bytes += len(data)
 
     def refused(self, backend_id: str, reason: str) -> None:
         """`send` tells the host, whether or not it has selected that backend."""
@@ -85,7 +83,7 @@ class Connection:
         self.extended |= x.Hello() in packets  # it comes right behind the acknowledgement
         for packet in packets:
             if isinstance(packet, p.Acknowledgement):
-                self._acknowledged()
+                self._acknowledged(activated=p.ActivateTimeline() in packets)
             elif self.session and isinstance(packet, p.ActivateTimeline | p.DeactivateTimeline):
                 self._switch_timeline(self.session, self._agent.always_on or isinstance(packet, p.ActivateTimeline))
             elif self.session and isinstance(packet, p.Packet):
@@ -97,9 +95,22 @@ class Connection:
         for _ in range(_BATCHES):
             if not self._unsent and self._flowing:
                 self._encode_batch()
+            self._vouch()
             self._write_out()
             if self._unsent or len(self._tracer.queue) < _BATCH:
                 return
+
+    def _vouch(self) -> None:
+        """Tells our daemon whether a sudden end would lose anything, when that has changed."""
+        complete = self._agent.settled and not (self._flowing and self._tracer.queue) and not self._encoder.waiting
+        if self.extended and self.session and complete != self._vouched:
+            self._vouched = complete
+            self.write(encode(x.Flushed(complete)))
+
+    def stop_waiting(self) -> None:
+        """Sends the spans that wait to learn their inference, since the program may end before they do."""
+        if self._flowing:
+            self._write_spans([], everything=True)
 
     def _write_out(self) -> None:
         was_behind = not self.ready
@@ -129,6 +140,8 @@ class Connection:
 
     def say_goodbye(self) -> None:
         """It comes behind everything else, so a daemon that does not get it knows that something may be missing."""
+        self.stop_waiting()
+        self._agent.settled = self._vouched = False  # nothing is to follow the goodbye
         if self.extended:
             self.write(encode(x.Goodbye("")))
         self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 24)  # room for these last words
@@ -142,7 +155,7 @@ class Connection:
                 backend.forget_sent(self.session)
             self.session.close()
         self._agent.record_timeline(self._agent.always_on)
-        self._tracer.count_drops(self._unsent_spans)
+        self._tracer.count_drops(self._unsent_spans + len(self._encoder.waiting))
         while self._tracer.queue and not self._agent.always_on:
             self._tracer.drop_oldest()
 
@@ -150,18 +163,22 @@ class Connection:
         if not self._unsent:
             self.write(self._target.send(self._agent.metadata))
 
-    def _acknowledged(self) -> None:
+    def _acknowledged(self, activated: bool) -> None:
         """A second acknowledgement comes from a restarted daemon, which may have missed anything."""
         agent = self._agent
         agent.service.schedule.cancel(self._introducing)
         self._reason = ""
+        self._vouched = False
         if agent.always_on and self.extended:
             self.write(encode(x.OwnTimeline()))
         if self.session is None:
             self.session = agent.service.attach(self)
-            self._switch_timeline(self.session, agent.always_on)
+            if not activated:
+                agent.stop_guessing()
+            self._switch_timeline(self.session, agent.always_on or activated)
         elif self.session.wants_timeline:
             self._begin_timeline()
+        self.session.extended = self.extended
 
     def _switch_timeline(self, session: Session, on: bool) -> None:
         if on and not session.wants_timeline:
@@ -181,10 +198,14 @@ class Connection:
         with contextlib.suppress(IndexError):
             for _ in range(_BATCH):
                 items.append(queue.popleft())
-        pieces = self._encoder.encode(items)
+        self._write_spans(items, everything=False)
+
+    def _write_spans(self, items: list[Item], everything: bool) -> None:
+        waited = len(self._encoder.waiting)
+        pieces = self._encoder.encode(items, everything)
         if dropped := self._agent.take_drops():
             pieces.insert(0, self._encoder.dropped(dropped))
-        self._unsent_spans += len(items) + dropped
+        self._unsent_spans += len(items) + dropped + waited - len(self._encoder.waiting)
         for packet in pack_records(pieces):
             self.write(packet)
 

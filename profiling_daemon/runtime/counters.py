@@ -1,10 +1,11 @@
 """The application's own counters and gauges, as one backend context."""
 
 import operator
-import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from profiling_daemon.runtime.native import thread
+from profiling_daemon.runtime.tripwire import Tripwire
 from profiling_daemon.service.backend import MAX_DELTA
 from profiling_daemon.service.context import BackendContext, CounterRegistry, CounterValues
 from protocol.packets import MAX_VALUE
@@ -48,7 +49,8 @@ def _whole(number: float, most: int) -> int:
 class Delta:
     """Made by `Runtime.counter`."""
 
-    def __init__(self) -> None:
+    def __init__(self, tripwire: Tripwire | None = None) -> None:
+        self._tripwire = tripwire or Tripwire()
         self._reset()
 
     def add(self, amount: int = 1) -> None:
@@ -56,9 +58,10 @@ class Delta:
         amount = _whole(amount, MAX_DELTA)
         with self._lock:
             self._total += amount
+        self._tripwire.touch()
 
     def _reset(self) -> None:
-        self._lock = threading.RLock()  # a signal handler may count too
+        self._lock = thread.RLock()  # a signal handler may count too
         self._total = self._reported = 0
 
     def _read(self) -> int:
@@ -70,12 +73,14 @@ class Delta:
 class Gauge:
     """Made by `Runtime.gauge`. It has no value until it is set."""
 
-    def __init__(self) -> None:
+    def __init__(self, tripwire: Tripwire | None = None) -> None:
+        self._tripwire = tripwire or Tripwire()
         self._reset()
 
     def set(self, value: int) -> None:
         """A whole number below 2³², which readers multiply by the gauge's multiplier."""
         self._value: int | None = _whole(value, MAX_VALUE)
+        self._tripwire.touch()
 
     def _reset(self) -> None:
         self._value = None
@@ -86,15 +91,17 @@ class Gauge:
 
 class ApplicationContext(BackendContext):
     name = "application"
+    sampled_at_once = True
 
-    def __init__(self) -> None:
+    def __init__(self, tripwire: Tripwire) -> None:
+        self._tripwire = tripwire
         self._declared: dict[tuple[str, str], tuple[Declaration, Delta | Gauge]] = {}
         self._text_size = 0
         self.reset()
 
     def reset(self) -> None:
         """Forgets the values of the process that forked this one."""
-        self._lock = threading.RLock()
+        self._lock = thread.RLock()
         self._registered: list[Delta | Gauge] = []
         self._active: Sequence[int] = ()
         for _, cell in self._declared.values():
@@ -112,7 +119,9 @@ class ApplicationContext(BackendContext):
                     raise ValueError(
                         f"a runtime has at most {MAX_COUNTERS} counters, with {_MAX_TEXT_SIZE} bytes of text"
                     )
-                self._declared[key], self._text_size = (new, Gauge() if new.absolute else Delta()), size
+                kind = Gauge if new.absolute else Delta
+                self._declared[key] = new, kind(self._tripwire)
+                self._text_size = size
             old, cell = self._declared[key]
         if old != new:
             raise ValueError(f"{new.category}/{new.name} is declared already, with other settings")

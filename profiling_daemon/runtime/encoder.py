@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator
 
 from profiling_daemon.runtime.instruments import Execution
+from profiling_daemon.runtime.nesting import WaitingRoom, enclosing
 from profiling_daemon.runtime.spans import Item, MeasuredSpan, Span, Tracer
 from profiling_daemon.service.guids import GuidGenerator
 from profiling_daemon.service.timeline import event_class_guid, label_record
@@ -35,6 +36,7 @@ class Encoder:
         self._declared: dict[object, int] = {}
         self._names: set[object] = set()
         self._pieces: list[bytes] = []
+        self.waiting = WaitingRoom()
 
     def introduce(self) -> Iterator[bytes]:
         """The vocabulary. Everything else is declared again on its next use."""
@@ -46,32 +48,48 @@ class Encoder:
     def dropped(self, count: int) -> bytes:
         return _LINK.pack(3, Link.DATA, self._take(1), 0, count, _static("dropped_spans"))
 
-    def encode(self, items: list[Item]) -> list[bytes]:
-        self._pieces = pieces = []
-        since = self._tracer.since
+    def encode(self, items: list[Item], everything: bool = False) -> list[bytes]:
+        """Keeps back the spans whose inference is not yet known, unless told to send `everything`."""
+        self._pieces = []
+        for span in self.waiting.release(everything):
+            self._encode_or_drop(span)
         for item in items:
+            if everything or not isinstance(item, Span) or not self.waiting.keeps(item):
+                self._encode_or_drop(item)
+        return self._pieces
+
+    def _encode_or_drop(self, item: Item) -> None:
+        try:
             if isinstance(item, Span):
-                if item._start >= since:
-                    guid, _, network = item._sent or self._open(item)
-                    if isinstance(item, MeasuredSpan):
-                        self._measure(guid, network, item)
-                    pieces.append(self._event(guid, _ENDS, item._end or 0, item._thread))
+                self._close(item)
             elif isinstance(item, Execution):
                 self._replay(item)
             else:
-                pieces.append(item)
-        return pieces
+                self._pieces.append(item)
+        except Exception:  # its names and times came from the program, and must not end the thread
+            self._tracer.drop(item)
+
+    def _close(self, span: Span) -> None:
+        if span._start < self._tracer.since:
+            return
+        guid, inference, network = span._sent or self._open(span)
+        if span._outlived and guid != inference:  # its start went out as a layer's, which stays unfinished
+            guid, inference, network = self._open(span)
+        if isinstance(span, MeasuredSpan):
+            self._measure(guid, network, span)
+        self._pieces.append(self._event(guid, _ENDS, span._end or 0, span._thread))
 
     def _open(self, span: Span) -> tuple[int, int, str]:
         """Sends its start, after that of any span around it. A reader then knows what is unfinished."""
-        parent = span._parent
+        parent = enclosing(span)
         if parent is None:
             guid = self._begin(span._name, None, span._start, span._thread) if span._start else _NOBODY
             span._sent = guid, guid, span._name
             return span._sent
         around, inference, network = parent._sent or self._open_ancestors(parent)
-        if parent._end and not 0 < (span._end or 0) <= parent._end:  # a task's span has outlived its parent
-            around = inference = _NOBODY
+        was_layer = around != inference or network != parent._name
+        if was_layer and enclosing(parent) is None:  # the parent has turned out to be an inference
+            around, inference, network = self._open(parent)
         guid = _NOBODY
         if span._start:
             guid = self._begin(network, span._name, span._start, span._thread, inference, around)
@@ -80,7 +98,7 @@ class Encoder:
 
     def _open_ancestors(self, span: Span) -> tuple[int, int, str]:
         chain = [span]  # it may be as long as the recursion limit
-        while (parent := chain[-1]._parent) and not parent._sent:
+        while (parent := enclosing(chain[-1])) and not parent._sent:
             chain.append(parent)
         return [self._open(ancestor) for ancestor in reversed(chain)][-1]
 
@@ -101,7 +119,7 @@ class Encoder:
         around: int = _NOBODY,
         backend: str = BACKEND,
     ) -> int:
-        subject = self._declared.get((network, layer)) or self._declare(network, layer, backend)
+        subject = self._declared.get((network, layer, backend)) or self._declare(network, layer, backend)
         guid = self._take(3)
         kind = _INFERENCE if layer is None else _EXECUTION
         piece = _HEAD.pack(1, guid, 3, 3, guid + 1, guid, kind, _TYPE, 3, 0, guid + 2, subject, guid, _EXECUTION_OF)
@@ -135,22 +153,27 @@ class Encoder:
         """The GUID of a network, or of a layer's workload. All are static, so declaring one again changes nothing."""
         if not self._admits((network, None)):
             network = OTHER
-        if layer is not None and not self._admits((network, layer)):
-            layer = OTHER
-        if (network, None) not in self._declared:
-            self._declared[network, None] = guid = _static(f"network {network}")
+        network_key = network, None, BACKEND
+        if network_key not in self._declared:
+            self._declared[network_key] = guid = _static(f"network {network}")
             self._pieces.append(b"".join(map(encode_record, _entity(guid, "network", "name", network))))
-        if layer is not None and (network, layer) not in self._declared:
-            guid, workload = (_static(f"{kind} {(network, layer)!r}") for kind in ("layer", "workload"))
-            self._declared[network, layer] = workload
+        if layer is None:
+            return self._declared[network_key]
+        key = network, layer, backend  # one name on two backends is two layers
+        if not self._admits(key):
+            layer = OTHER
+            key = network, layer, backend
+        if key not in self._declared:
+            guid, workload = (_static(f"{kind} {key!r}") for kind in ("layer", "workload"))
             records = [
                 *_entity(guid, "layer", "name", layer),
-                _link(Link.RETENTION, self._declared[network, None], guid, _CHILD),
+                _link(Link.RETENTION, self._declared[network_key], guid, _CHILD),
                 *_entity(workload, "workload", "backendId", backend),
                 _link(Link.RETENTION, guid, workload, _CHILD),
             ]
             self._pieces.append(b"".join(map(encode_record, records)))
-        return self._declared[network, layer]
+            self._declared[key] = workload
+        return self._declared[key]
 
 
 def _entity(guid: int, kind: str, attribute: str, text: str) -> list[Record]:

@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from profiling_daemon.runtime.instruments import Instrument, Measurement
 
-_running: dict["OpenClTimer", None] = {}
+_running: WeakKeyDictionary["OpenClTimer", None] = WeakKeyDictionary()  # an interrupt may leave one unstopped
 
 
 class OpenClTimer(Instrument):
@@ -48,8 +49,9 @@ def _intercept() -> None:
 
     def enqueue_and_note(queue: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         event = enqueue(queue, kernel, *args, **kwargs)
-        for timer in list(_running):
-            if timer._queue == queue:
+        for reference in _running.keyrefs():  # a copy, since other threads start and stop timers
+            timer = reference()
+            if timer is not None and timer._queue == queue:
                 timer._enqueued.append((kernel.function_name, event))
         return event
 

@@ -1,20 +1,21 @@
 """What a Python application holds to be profiled."""
 
 import atexit
+import contextlib
 import operator
 import os
-import sys
-import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Self, cast
 
 from profiling_daemon.address import RUNTIME_VARIABLE, TIMELINE_VARIABLE, Address, runtime_address
+from profiling_daemon.runtime import workers
 from profiling_daemon.runtime.agent import Agent
 from profiling_daemon.runtime.counters import ApplicationContext, Declaration, Delta, Gauge
 from profiling_daemon.runtime.instruments import Instrument
 from profiling_daemon.runtime.sender import FLUSH_SECONDS, Sender
+from profiling_daemon.runtime.signals import with_callers_signals
 from profiling_daemon.runtime.spans import MeasuredSpan, Span, Tracer
 from profiling_daemon.service.context import BackendContext
 from profiling_daemon.service.guids import GuidGenerator
@@ -43,10 +44,13 @@ class Runtime:
         self._name = (name or Path("/proc/self/comm").read_text(errors="replace").rstrip("\n"))[:_MAX_NAME]
         self._always_on = bool(timeline) or os.environ.get(TIMELINE_VARIABLE) == "1"
         self._tracer = Tracer(buffer)
-        self._counters = ApplicationContext()
+        self._tripwire = self._tracer.tripwire
+        self._tripwire.trip = self._note_use
+        self._counters = ApplicationContext(self._tripwire)
         self._drops = cast(Delta, self._counters.declare(_DROPS))
         self.timeline = TimelineWriter(GuidGenerator(), self._tracer.put)
-        self._start()
+        self.timeline._on_use = self._tripwire.touch
+        self._prepare(on_first_use=workers.is_starting_child() or workers.is_pool_worker())
 
     def __enter__(self) -> Self:
         return self
@@ -57,6 +61,7 @@ class Runtime:
     @property
     def connected(self) -> bool:
         """Whether a host has acknowledged this runtime."""
+        self._wake()
         return bool(self._sender.agent.service.sessions)
 
     def counter(
@@ -86,7 +91,9 @@ class Runtime:
         if not isinstance(context, BackendContext):
             raise TypeError(f"expected an instance of a BackendContext, not {context!r}")
         agent = self._sender.agent
-        agent.dispatch(lambda: agent.service.add(context))
+        stand_in = with_callers_signals(context)
+        agent.dispatch(lambda: agent.service.add(stand_in))
+        self._wake()
 
     def close(self) -> None:
         """Sends what is left, waiting 1 s at most. Afterwards, spans and counters do nothing."""
@@ -98,21 +105,49 @@ class Runtime:
             self._sender.agent.wake()
         return cell
 
-    def _start(self) -> None:
+    def _prepare(self, on_first_use: bool) -> None:
+        """A child may only exec, or idle until it is killed. It has then lost nothing, and no host need hear of it."""
         agent = Agent(os.getpid(), self._name, self._tracer, self.timeline, self._always_on)
         agent.on_drops = self._drops.add
         self._sender = Sender(agent, self._counters, self._address)
-        self._sender.start()
+        self._tripwire.armed = on_first_use
+        if not on_first_use:
+            self._sender.start()
         _open[self] = None
-        if workers := sys.modules.get("multiprocessing.util"):  # its workers exit without running `atexit`
-            workers.Finalize(None, _close_all, exitpriority=0)
-            workers.register_after_fork(self, lambda _: workers.Finalize(None, _close_all, exitpriority=0))
+        workers.call_at_exit(self, _close_all)
+
+    def _wake(self) -> None:
+        if not self._sender.started:
+            self._tripwire.touch()
+
+    def _note_use(self) -> None:
+        """The program records something for the first time in this process, or in this task of a pool."""
+        sender = self._sender
+        if sender.is_current_thread:
+            return
+        if not sender.started:
+            sender.agent.record_timeline(True)  # until it is known whether a host wants it
+            with contextlib.suppress(RuntimeError):  # no thread can be had now, so the next use tries again
+                sender.start()
+        if workers.is_starting_child():  # it may become a worker, and never be given a task
+            sender.update_host(wait=False)
+        elif sender.started:
+            workers.call_between_tasks(_settle_all)
+            self._tripwire.armed = False
+            if sender.agent.settled:
+                sender.update_host(wait=True)
+
+    def _settle(self) -> None:
+        """Delivers what a pool's task has recorded, since its worker may be killed once the result is out."""
+        if not self._tripwire.armed:
+            self._tripwire.armed = True
+            self._sender.update_host(wait=True)
 
     def _restart_in_child(self) -> None:
         self._sender.agent.close_descriptors()
         self._tracer.reset()
         self._counters.reset()
-        self._start()
+        self._prepare(on_first_use=True)
 
 
 def _resolve(text: str | None) -> Address:
@@ -129,10 +164,15 @@ def _close(runtimes: list[Runtime]) -> None:
     deadline = time.monotonic() + FLUSH_SECONDS
     for runtime in runtimes:
         _open.pop(runtime, None)
+        runtime._tripwire.armed = False
         runtime._sender.finish_by(deadline)
     for runtime in runtimes:
-        if runtime._sender is not threading.current_thread():
-            runtime._sender.join(deadline - time.monotonic())
+        runtime._sender.join(deadline)
+
+
+def _settle_all() -> None:
+    for runtime in list(_open):
+        runtime._settle()
 
 
 def _close_all() -> None:

@@ -2,16 +2,17 @@
 
 import contextlib
 import functools
-import signal
-import threading
 import time
+from collections import deque
 
 from profiling_daemon.address import Address
 from profiling_daemon.runtime.agent import Agent
 from profiling_daemon.runtime.connection import Connection
 from profiling_daemon.runtime.counters import ApplicationContext
+from profiling_daemon.runtime.native import thread
+from profiling_daemon.runtime.signals import block_signals
 from profiling_daemon.runtime.sockets import dial
-from profiling_daemon.service.backend import encode_values
+from profiling_daemon.service.backend import Backend, encode_values
 
 FLUSH_SECONDS = 1.0
 _LAST_WORDS_SECONDS = 0.15  # of those, kept for saying what could not be sent
@@ -19,35 +20,89 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 1.0
 _IDLE_SECONDS = 3600
 
 
-class Sender(threading.Thread):
+def _held_lock() -> thread.LockType:
+    lock = thread.allocate_lock()
+    lock.acquire()
+    return lock
+
+
+class Sender:
+    """Its public methods are for the program's threads. The thread is a real one, even under gevent or eventlet."""
+
+    _backend: Backend
+
     def __init__(self, agent: Agent, counters: ApplicationContext, address: Address) -> None:
-        super().__init__(name="profiling-daemon", daemon=True)
         self.agent = agent
+        self.started = False
         self._counters = counters
         self._address = address
-        self._backend = agent.service.add(counters)
         self._deadline: float | None = None
         self._retry_at, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
+        self._thread_id: int | None = None
+        self._claim = thread.allocate_lock()  # taken by the one thread that runs, of any that were started
+        self._ended = _held_lock()
+        self._requests: deque[thread.LockType] = deque()  # each is released when it has been answered
+        self._prompt = True  # the last request was answered in time
+
+    @property
+    def is_current_thread(self) -> bool:
+        return self._thread_id == thread.get_ident()
+
+    def start(self) -> None:
+        if not self.started:
+            thread.start_new_thread(self._run, ())
+            self.started = True
+
+    def update_host(self, wait: bool) -> None:
+        """While the tripwire is armed, delivers everything and says so. Otherwise takes that word back.
+
+        It waits 1 s at most, and after one such wait not at all until the host has caught up.
+        """
+        answered = _held_lock()
+        self._requests.append(answered)
+        self.agent.wake()
+        if wait and self._prompt and not answered.acquire(timeout=FLUSH_SECONDS):
+            self._prompt = False
 
     def finish_by(self, deadline: float) -> None:
         self._deadline = deadline - _LAST_WORDS_SECONDS
         self.agent.wake()
+        if not self.started and self._claim.acquire(blocking=False):
+            self._shut_down()
 
-    def run(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the application's
+    def join(self, deadline: float) -> None:
+        if not self.is_current_thread and self._ended.acquire(timeout=max(0, deadline - time.monotonic())):
+            self._ended.release()
+
+    def _run(self) -> None:
+        if not self._claim.acquire(blocking=False):
+            return
+        self._thread_id = thread.get_ident()
         agent = self.agent
         try:
+            block_signals()
+            self._backend = agent.service.add(self._counters)
             while self._deadline is None:
                 if not agent.connection and time.monotonic() >= self._retry_at:
                     self._connect()
-                self._turn(_IDLE_SECONDS)
+                if self._requests:
+                    self._answer()
+                else:
+                    self._turn(_IDLE_SECONDS)
             self._flush(self._deadline)
         finally:
-            agent.always_on = False
-            agent.hang_up()
-            agent.record_timeline(False)
-            agent.tracer.queue.clear()
-            agent.close_descriptors()
+            self._shut_down()
+
+    def _shut_down(self) -> None:
+        agent = self.agent
+        agent.always_on = False
+        agent.hang_up()
+        agent.record_timeline(False)
+        agent.tracer.queue.clear()
+        agent.close_descriptors()
+        self._prompt = False
+        self._thread_id = None  # another thread may be given it
+        self._ended.release()
 
     def _turn(self, longest: float) -> None:
         agent = self.agent
@@ -69,20 +124,49 @@ class Sender(threading.Thread):
         self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
         with contextlib.suppress(OSError, UnicodeError):
             self.agent.attach(dial(self._address, FLUSH_SECONDS / 2))
+        if not self.agent.connection:
+            self.agent.stop_guessing()
+
+    def _answer(self) -> None:
+        requests = [self._requests.popleft() for _ in range(len(self._requests))]
+        agent = self.agent
+        tripwire = agent.tracer.tripwire
+        deadline = time.monotonic() + FLUSH_SECONDS
+        if tripwire.armed:
+            self._await_session(deadline)
+            self._work()
+            agent.talk(self._queue_last_values)
+        agent.settled = tripwire.armed and bool(agent.service.sessions)
+        agent.talk(Connection.send)
+        if agent.settled:
+            self._drain(deadline)
+            agent.talk(Connection.stop_waiting)
+            agent.talk(Connection.send)
+        self._prompt = time.monotonic() < deadline and (not agent.connection or agent.connection.ready)
+        for request in requests:
+            request.release()
+
+    def _await_session(self, deadline: float) -> None:
+        agent = self.agent
+        while agent.connection and not agent.connection.session and time.monotonic() < deadline:
+            self._turn(deadline - time.monotonic())
+
+    def _drain(self, deadline: float) -> None:
+        agent = self.agent
+        while agent.connection and not agent.connection.drained and time.monotonic() < deadline:
+            agent.wait(deadline - time.monotonic())
+            agent.talk(Connection.receive)
+            agent.talk(Connection.send)
 
     def _flush(self, deadline: float) -> None:
         agent = self.agent
         if not agent.connection:
             self._connect()
-        while agent.connection and not agent.connection.session and time.monotonic() < deadline:
-            self._turn(deadline - time.monotonic())
+        self._await_session(deadline)
         self._work()
         agent.talk(self._queue_last_values)
         agent.record_timeline(False)
-        while agent.connection and not agent.connection.drained and time.monotonic() < deadline:
-            agent.wait(deadline - time.monotonic())
-            agent.talk(Connection.receive)
-            agent.talk(Connection.send)
+        self._drain(deadline)
         if agent.connection and not agent.connection.drained:
             agent.talk(Connection.give_up)
             agent.talk(self._queue_own_values)  # which now count what was given up

@@ -1,5 +1,9 @@
-"""Sockets that notice when the program has taken their descriptors away."""
+"""Sockets that notice when the program has taken their descriptors away.
 
+They are built on `_socket`, which gevent and eventlet leave alone.
+"""
+
+import _socket
 import socket
 from typing import Any
 
@@ -8,13 +12,13 @@ from profiling_daemon.address import Address
 _SO_COOKIE = 57  # a number that no other socket has
 
 
-class OwnSocket(socket.socket):
+class OwnSocket(_socket.socket):
     """A program that turns into a daemon closes every descriptor, and then reuses the numbers.
 
     From then on this socket acts as a closed one, so that it never reads, writes or closes a file of the program's.
     """
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: _socket.socket) -> None:
         super().__init__(fileno=sock.detach())
         self.setblocking(False)
         self._cookie = self._identify()
@@ -50,17 +54,27 @@ class OwnSocket(socket.socket):
 
 
 def own_pair() -> tuple[OwnSocket, OwnSocket]:
-    one, other = socket.socketpair(type=socket.SOCK_DGRAM)
+    one, other = _socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
     return OwnSocket(one), OwnSocket(other)
 
 
 def dial(address: Address, timeout: float) -> OwnSocket:
     if address.scheme == "tcp":
-        return OwnSocket(socket.create_connection((address.location, address.port), timeout))
-    sock = OwnSocket(socket.socket(socket.AF_UNIX))
+        return _dial_tcp(address, timeout)
+    sock = OwnSocket(_socket.socket(socket.AF_UNIX))
     try:
         sock.connect(address.unix_name)
     except OSError:
         sock.close()
         raise
     return sock
+
+
+def _dial_tcp(address: Address, timeout: float) -> OwnSocket:
+    for family, kind, _, _, target in _socket.getaddrinfo(address.location, address.port, 0, socket.SOCK_STREAM):
+        sock = _socket.socket(family, kind)
+        sock.settimeout(timeout)
+        if sock.connect_ex(target) == 0:
+            return OwnSocket(sock)
+        sock.close()
+    raise ConnectionRefusedError

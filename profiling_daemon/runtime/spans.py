@@ -5,7 +5,6 @@ import copy
 import functools
 import inspect
 import itertools
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -13,58 +12,78 @@ from time import monotonic_ns
 from typing import Any, Self, TypeVar, cast
 
 from profiling_daemon.runtime.instruments import Execution, Instrument
+from profiling_daemon.runtime.interrupts import catches_everywhere
+from profiling_daemon.runtime.native import thread
+from profiling_daemon.runtime.tripwire import Tripwire
 
 F = TypeVar("F", bound=Callable[..., Any])
-_UNTIMED = -1  # the end of a span that nobody listened to
+_UNTIMED = -1  # the end of a span that nobody listened to, or that was abandoned
 
 
-class _ThisThread(threading.local):
+class _ThisThread(thread._local):
     def __init__(self) -> None:
-        self.id = threading.get_native_id()
+        self.id = thread.get_native_id()
 
 
 class Span:
     """Made by `Runtime.span`. Use it in one `with` statement, or as a decorator.
 
     A span that ends is only marked so, and the next one skips it in looking for its parent. So it does not matter in
-    which task, thread or order spans end.
+    which task, thread or order spans end. An exception in the middle of entering or leaving costs that span alone.
     """
 
-    __slots__ = ("_end", "_name", "_parent", "_sent", "_start", "_thread", "_tracer")
+    __slots__ = ("_end", "_name", "_outlived", "_parent", "_sent", "_start", "_thread", "_tracer")
     _tracer: "Tracer"
     _name: str
     _end: int | None  # None before it is entered, and 0 while it is open
     _parent: "Span | None"
+    _outlived: bool  # it ended after its parent, and `_parent` now only leads later spans to theirs
     _start: int  # 0 if nobody listened
     _thread: int
     _sent: tuple[int, int, str] | None  # the encoder's: its GUID, that of its inference, and its network's name
 
+    @catches_everywhere
     def __enter__(self) -> Self:
-        if self._end is not None:
-            raise RuntimeError("a span can be entered only once; call `span()` again for another")
-        tracer = self._tracer
-        parent = tracer.current.get()
-        while parent is not None and parent._end:
-            parent = parent._parent
-        self._parent, self._sent, self._end = parent, None, 0
-        tracer.current.set(self)
-        if tracer.enabled:
-            self._thread = tracer.thread.id
-            self._start = monotonic_ns()
-        else:
-            self._start = 0
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self._start:
-            self._end = monotonic_ns()
+        try:
+            if self._end is not None:
+                raise RuntimeError("a span can be entered only once; call `span()` again for another")
             tracer = self._tracer
-            if tracer.enabled and len(tracer.queue) < tracer.capacity:  # what `put` would do, without the call
-                tracer.queue.append(self)
-            else:
-                tracer.put(self)
-        else:
-            self._end = _UNTIMED
+            if tracer.tripwire.armed:
+                tracer.tripwire.trip()
+            parent = tracer.current.get()
+            while parent is not None and parent._end:
+                parent = parent._parent
+            self._parent = parent
+            self._outlived = False
+            self._sent = None
+            self._start = 0
+            self._end = 0
+            tracer.current.set(self)  # only now that it is whole may other spans find it
+            if tracer.enabled:
+                self._thread = tracer.thread.id
+                self._start = monotonic_ns()
+            return self
+        except BaseException:
+            self._abandon()
+            raise
+
+    @catches_everywhere
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        try:
+            end = monotonic_ns() if self._start else _UNTIMED
+            if self._parent is not None and self._parent._end:
+                self._leave_parent()
+            self._end = end
+            if self._start:
+                tracer = self._tracer
+                if tracer.enabled and len(tracer.queue) < tracer.capacity:  # what `put` would do, without the call
+                    tracer.queue.append(self)
+                else:
+                    tracer.put(self)
+            return
+        except BaseException:
+            __class__._abandon(self)  # type: ignore[name-defined]  # a free variable, for `catches_everywhere`
+            raise
 
     def __call__(self, function: F) -> F:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -73,13 +92,23 @@ class Span:
 
         @functools.wraps(function)
         async def awaiting(*args: Any, **kwargs: Any) -> Any:
-            with fresh():
-                return await function(*args, **kwargs)
+            span = fresh()
+            try:
+                with span:
+                    return await function(*args, **kwargs)
+            except BaseException:
+                span._abandon()  # it may have come between the block and `__exit__`
+                raise
 
         @functools.wraps(function)
         def calling(*args: Any, **kwargs: Any) -> Any:
-            with fresh():
-                return function(*args, **kwargs)
+            span = fresh()
+            try:
+                with span:
+                    return function(*args, **kwargs)
+            except BaseException:
+                span._abandon()
+                raise
 
         return cast(F, awaiting if inspect.iscoroutinefunction(function) else calling)
 
@@ -87,6 +116,17 @@ class Span:
         span = Span()
         span._tracer, span._name, span._end = self._tracer, self._name, None
         return span
+
+    def _abandon(self) -> None:
+        """Left open, it would adopt every later span."""
+        if self._end == 0:
+            self._end = _UNTIMED
+
+    def _leave_parent(self) -> None:
+        """Lets go of the ended spans around it, or tasks that each start the next would keep them all."""
+        self._outlived = True
+        while self._parent is not None and self._parent._end:
+            self._parent = self._parent._parent
 
 
 class MeasuredSpan(Span):
@@ -98,20 +138,39 @@ class MeasuredSpan(Span):
         self._tracer, self._name, self._end = tracer, name, None
         self._instruments = list(instruments)
         self._measurements: list[tuple[str, int]] = []
+        self._running = contextlib.ExitStack()
         for instrument in self._instruments:
             if not isinstance(instrument, Instrument):
                 raise TypeError(f"expected an instance of an Instrument, not {instrument!r}")
 
+    @catches_everywhere
     def __enter__(self) -> Self:
-        with contextlib.ExitStack() as running:
+        try:
+            self._tracer.tripwire.touch()  # before the instruments, which would time it
             for instrument in self._instruments:
-                running.enter_context(instrument)
-            super().__enter__()
-            self._running = running.pop_all()
-        return self
+                self._running.enter_context(instrument)
+            return super().__enter__()
+        except BaseException:
+            self._abandon()
+            raise
 
+    @catches_everywhere
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._end = monotonic_ns()
+        try:
+            end = monotonic_ns()
+            if self._parent is not None and self._parent._end:
+                self._leave_parent()
+            self._end = end
+            return self._stop_and_queue()
+        except BaseException:
+            __class__._abandon(self)  # type: ignore[name-defined]
+            raise
+
+    def _abandon(self) -> None:
+        super()._abandon()
+        self._running.close()
+
+    def _stop_and_queue(self) -> None:
         instruments, self._instruments = self._instruments, []
         try:
             self._running.close()
@@ -138,6 +197,7 @@ class Tracer:
     def __init__(self, capacity: int) -> None:
         self.enabled = False
         self.capacity = capacity
+        self.tripwire = Tripwire()
         self.reset()
 
     def reset(self) -> None:
@@ -160,6 +220,9 @@ class Tracer:
             item = self.queue.popleft()
         except IndexError:
             return
+        self.drop(item)
+
+    def drop(self, item: Item) -> None:
         self.count_drops(1 + len(item.layers) if isinstance(item, Execution) else 1)
 
     def count_drops(self, count: int) -> None:

@@ -30,6 +30,7 @@ class TimelineWriter:
         self.guids = guids
         self.enabled = False
         self._write = write
+        self._on_use: Callable[[], None] = lambda: None  # the library's, which may turn `enabled` on
 
     def label(self, text: str) -> int:
         label = label_record(text)
@@ -68,6 +69,7 @@ class TimelineWriter:
         return guid
 
     def _send(self, *records: Record) -> None:
+        self._on_use()
         if self.enabled:
             self._write(b"".join(map(encode_record, records)))
 

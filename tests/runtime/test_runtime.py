@@ -6,12 +6,14 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
 import protocol as p
 from profiling_daemon import BackendContext, CounterValues, Runtime
 from protocol import extension as x
+from protocol.timeline import Event, decode_records
 from tests.processes import cli
 from tests.reports import inference_count, layer_counts, networks, record, report_of, stop
 from tests.waiting import TIMEOUT, wait_until
@@ -268,7 +270,7 @@ with runtime.span("parent"):
     assert sorted(figures(report, "Frames")) == [2, 5]
 
 
-def test_a_host_that_it_does_not_know_gets_only_small_standard_packets():
+def test_a_host_that_it_does_not_know_gets_only_standard_packets():
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(TIMEOUT)
         with Runtime(f"tcp:127.0.0.1:{server.getsockname()[1]}") as runtime:
@@ -279,6 +281,36 @@ def test_a_host_that_it_does_not_know_gets_only_small_standard_packets():
         with sock, sock.makefile("rb") as stream:
             frames = list(p.Host(limit=4096 - 8).receive(stream.read()))
     assert {type(frame) for frame in frames} == {p.Metadata, p.CounterDirectory, p.TimelineDirectory, p.TimelineRun}
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_another_host_gets_the_raw_clock_and_every_host_a_large_directory(monkeypatch, ours):
+    ahead_ns = 10**12
+    read = time.clock_gettime_ns
+    monkeypatch.setattr(time, "clock_gettime_ns", lambda clock: read(clock) + ahead_ns)
+    clock = time.monotonic_ns if ours else lambda: time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW)
+    before = clock()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(TIMEOUT)
+        with Runtime(f"tcp:127.0.0.1:{server.getsockname()[1]}") as runtime:
+            for number in range(200):
+                runtime.counter("camera", f"Counter {number}").add(2**33)
+            sock, _ = server.accept()
+            greeting = [p.Acknowledgement(), x.Hello()] if ours else [p.Acknowledgement()]
+            wait_until(lambda: not runtime._counters.stale)
+            commands = [*greeting, p.PeriodicSelection(1000, tuple(range(9))), p.ActivateTimeline()]
+            sock.sendall(b"".join(map(p.encode, commands)))
+            wait_until(lambda: runtime.timeline.enabled)
+            detect(runtime, 1)
+            runtime.timeline.event(runtime.timeline.entity("DMA"), "interrupt")
+        with sock, sock.makefile("rb") as stream:
+            frames = list(p.Host().receive(stream.read()))
+    bodies = [packet[8:] for run in frames if isinstance(run, p.TimelineRun) for packet in run.packets()]
+    events = [record for body in bodies for record in decode_records(body) if isinstance(record, Event)]
+    captures = [frame for frame in frames if isinstance(frame, p.PeriodicCapture)]
+    assert (len(events), len(captures) >= 3) == (5, True)
+    assert all(before <= each.timestamp <= clock() for each in events + captures)
+    assert [len(frame.counters) for frame in frames if isinstance(frame, p.CounterDirectory)] == [201]
 
 
 def test_importing_it_loads_neither_numpy_nor_the_command_line():

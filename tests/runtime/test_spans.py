@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from profiling_daemon import Runtime
+from profiling_daemon.runtime import nesting
 from profiling_daemon.runtime.encoder import MAX_NAMES, OTHER
+from profiling_daemon.runtime.instruments import Execution
 from tests.reports import inference_count, layer_counts, networks, record, stop
 from tests.viewers import perfetto
 from tests.waiting import wait_until
@@ -144,3 +146,59 @@ def test_the_timeline_writer_makes_entities_of_the_applications_own(recorded):
     entities = [(e["name"], e["kind"], e["total_ns"]) for e in report["runtimes"][0]["entities"]]
     assert entities == [("DMA", "entity", 3000), ("interrupt", "instant", 0)]
     assert (report["complete"], inference_count(report)) == (True, 0)
+
+
+@pytest.mark.parametrize("listening", [False, True])
+def test_tasks_that_each_start_the_next_are_inferences_and_keep_no_chain(recorded, listening):
+    def program(runtime):
+        async def frame(number, tasks):
+            with runtime.span("frame") as span:
+                with runtime.span("decode"):
+                    pass
+                if number < 500:
+                    tasks.create_task(frame(number + 1, tasks))
+                await asyncio.sleep(0)
+            assert span._parent is None
+
+        async def main():
+            async with asyncio.TaskGroup() as tasks:
+                await frame(1, tasks)
+
+        asyncio.run(main())
+
+    if listening:
+        assert shape(recorded(program)) == {"frame": (500, {"decode": 500})}
+    else:
+        with Runtime() as runtime:
+            program(runtime)
+
+
+@pytest.mark.parametrize("patient", [True, False])
+def test_a_span_that_outlives_its_parent_is_an_inference(recorded, monkeypatch, patient):
+    monkeypatch.setattr(nesting, "_PATIENCE_NS", 10**12 if patient else 0)
+
+    def program(runtime):
+        def upload():
+            with runtime.span("upload"):
+                with runtime.span("early"):
+                    pass
+                yield
+                with runtime.span("late"):
+                    pass
+
+        task = upload()
+        with runtime.span("request") as request:
+            next(task)
+            wait_until(lambda: runtime._sender.agent.connection._encoder.waiting if patient else request._sent)
+        next(task, None)
+
+    expected = {"request": (1, {}), "upload": (1, {"early": 1, "late": 1})}
+    if not patient:
+        expected = {"request": (1, {"early": 1}), "upload": (1, {"late": 1})}
+    assert shape(recorded(program)) == expected
+
+
+def test_one_name_on_two_backends_is_two_layers(recorded):
+    layers = [Execution("conv", 10, 20, 7, "CPU"), Execution("conv", 20, 50, 7, "GPU")]
+    [network] = networks(recorded(lambda runtime: runtime._tracer.put(Execution("net", 5, 60, 7, layers=layers))))
+    assert {layer["backend"]: layer["total_ns"] for layer in network["layers"]} == {"CPU": 10, "GPU": 30}

@@ -1,0 +1,62 @@
+"""What the library needs to know of `multiprocessing`, which it never imports for a program that does not.
+
+Leaving a `with Pool()` block kills the workers, as soon as the last result is in. The only moment at which a worker is
+sure to be alive, and done with a task, is just before it hands over the result. It takes its queue's lock then, so that
+is where the library steps in. If a later Python lays its workers out otherwise, the report says what may be missing.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def is_starting_child() -> bool:
+    """Whether this is a spawned child, or a fork server, that is still importing the program's main module."""
+    return getattr(_current_process(), "_inheriting", False)
+
+
+def is_pool_worker() -> bool:
+    process = _current_process()
+    return process is not None and "PoolWorker" in process.name
+
+
+def call_between_tasks(action: Callable[[], None]) -> None:
+    """In a pool's worker, calls `action` before each result goes out and before each wait for a task."""
+    if not is_pool_worker():
+        return
+    queues = getattr(_current_process(), "_args", ())
+    for queue, name in zip(queues, ("_rlock", "_wlock"), strict=False):
+        lock = getattr(queue, name, None)
+        if lock is not None and not isinstance(lock, _AnnouncedLock):
+            setattr(queue, name, _AnnouncedLock(lock, action))
+
+
+def call_at_exit(owner: object, action: Callable[[], None]) -> None:
+    """A child of `multiprocessing` exits without running `atexit`, and forgets its finalizers when it starts."""
+    util = sys.modules.get("multiprocessing.util")
+    if util:
+        util.Finalize(None, action, exitpriority=0)
+        util.register_after_fork(owner, lambda _: util.Finalize(None, action, exitpriority=0))
+
+
+def _current_process() -> Any:
+    module = sys.modules.get("multiprocessing.process")
+    return module.current_process() if module else None
+
+
+class _AnnouncedLock:
+    """The action runs before the lock is taken, so that it holds up no other worker."""
+
+    def __init__(self, lock: Any, action: Callable[[], None]) -> None:
+        self._lock = lock
+        self._action = action
+
+    def __enter__(self) -> Any:
+        self._action()
+        return self._lock.__enter__()
+
+    def __exit__(self, *details: object) -> Any:
+        return self._lock.__exit__(*details)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lock, name)
