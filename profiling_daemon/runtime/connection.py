@@ -133,8 +133,7 @@ class Connection:
 
     def give_up(self) -> None:
         """The host is too slow to wait for, so it is only told how much it will not get."""
-        while self._tracer.queue:
-            self._tracer.drop_oldest()
+        self._tracer.drop_all()
         if self._flowing:
             self._encode_batch()
 
@@ -156,8 +155,8 @@ class Connection:
             self.session.close()
         self._agent.record_timeline(self._agent.always_on)
         self._tracer.count_drops(self._unsent_spans + len(self._encoder.waiting))
-        while self._tracer.queue and not self._agent.always_on:
-            self._tracer.drop_oldest()
+        if not self._agent.always_on:
+            self._tracer.drop_all()
 
     def _introduce(self) -> None:
         if not self._unsent:

@@ -225,9 +225,14 @@ class Tracer:
     def drop(self, item: Item) -> None:
         self.count_drops(1 + len(item.layers) if isinstance(item, Execution) else 1)
 
+    def drop_all(self) -> None:
+        """For when it is disabled. It is quick, since an exiting program leaves little time to say what is lost."""
+        items = list(self.queue)
+        self.queue.clear()
+        self.count_drops(len(items) + sum(len(item.layers) for item in items if type(item) is Execution))
+
     def count_drops(self, count: int) -> None:
-        for _ in range(count):
-            next(self._drops)
+        next(itertools.islice(self._drops, count, count), None)  # advances it by `count`
 
     def take_drops(self) -> int:
         """How many since the last call."""
