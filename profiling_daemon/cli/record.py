@@ -25,9 +25,11 @@ async def record(
             say(message)
 
     async with recorder:
-        await recorder.begin(patterns, period, timeline)
         signalled = asyncio.Event()
-        stop = loop.stop_event(duration, signalled)
+        stop = loop.stop_event(signalled=signalled)
+        await loop.until(stop, lambda: recorder.begin(patterns, period, timeline))
+        if duration:
+            asyncio.get_running_loop().call_later(duration, stop.set)
         mention_unmatched(link, patterns, say)
         if pid and not link.decoder.runtimes:
             say(f"no runtime of pid {pid} is connected yet; waiting for one. `profiling-daemon status` lists them")
