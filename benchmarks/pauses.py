@@ -142,7 +142,7 @@ LOADS = {
 
 
 def longest_pause(bench, load):
-    """In milliseconds."""
+    """The longest pause, and the CPU time of the whole job, in milliseconds."""
     with bench.scene() as (processes, namespace), contextlib.ExitStack() as stack:
         stage = Stage(processes, namespace, stack)
         pid = stage.daemon.process.pid
@@ -153,10 +153,12 @@ def longest_pause(bench, load):
         os.sched_setaffinity(pid, core)
         os.sched_setaffinity(prober.pid, core)
         wait_until(prober.err)
+        before = cpu_seconds(pid)
         job()
+        cost = cpu_seconds(pid) - before
         prober.send_signal(signal.SIGINT)
         assert prober.wait() == 0, prober.err()
-        return float(prober.out())
+        return float(prober.out()), 1000 * cost
 
 
 def armnn_loss(bench, load):
@@ -180,12 +182,13 @@ def armnn_loss(bench, load):
 
 def pauses(bench):
     for work, load in LOADS.items():
-        longest = [longest_pause(bench, load) for _ in range(RUNS)]
+        longest, costs = zip(*(longest_pause(bench, load) for _ in range(RUNS)), strict=True)
         lost = [armnn_loss(bench, load) for _ in range(RUNS)]
         yield Row(
             f"{work}: the longest pause in reading",
             f"{median(longest):.1f} ms (worst run {max(longest):.1f}); "
             f"Arm NN lost {median(lost):.2%} (worst run {max(lost):.2%})",
+            f"the whole job, {median(costs):.0f} ms",
             target=f"≤ {TARGET_MS} ms, none lost",
             met=median(longest) <= TARGET_MS and median(lost) == 0,
         )

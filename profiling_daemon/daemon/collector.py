@@ -27,6 +27,9 @@ class Collector:
         gc.set_threshold(_YOUNG_OBJECTS, _YOUNG_COLLECTIONS, _NEVER)
         self._is_harmless = is_harmless
         self._departed_bytes = departed_bytes
+        self._blocks_before = 0
+        self._departed_before = 0
+        self._promotions = 0
         self._note_state()
 
     def collect_if_due(self) -> None:
