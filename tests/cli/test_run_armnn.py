@@ -1,5 +1,6 @@
 """`run` takes the blame for what its timeline does to real Arm NN, and for nothing else."""
 
+import os
 import subprocess
 import sys
 
@@ -10,6 +11,8 @@ from tests.waiting import TIMEOUT
 
 BLAME = "had Arm NN's timeline on"
 LONG_NETWORK = ["--chain", 1500, "--inferences", 2, "--pause-us", 0]
+# A load fails when it outruns Arm NN's sending thread. On one core, with no preemption at a wake-up, it does.
+STARVED = ["taskset", "--cpu-list", min(os.sched_getaffinity(0)), "chrt", "--batch", 0]
 
 
 @pytest.fixture
@@ -21,10 +24,10 @@ def run(armnn, namespace):
 
 
 def test_a_network_that_does_not_load_is_explained_and_the_way_out_works(run, classifier_path):
-    attempts = (run(classifier_path, *LONG_NETWORK) for _ in range(20))  # Arm NN's sending thread may keep up
+    attempts = (run(*STARVED, classifier_path, *LONG_NETWORK) for _ in range(20))  # the load may beat the activation
     failed = next(result for result in attempts if result.returncode)
     assert all(text in failed.stderr for text in (BLAME, "did not load", "500 layers", "--no-timeline"))
-    spared = run("--no-timeline", classifier_path, *LONG_NETWORK)
+    spared = run("--no-timeline", *STARVED, classifier_path, *LONG_NETWORK)
     assert (spared.returncode, spared.stderr) == (0, "")
     assert "because of --no-timeline" in spared.stdout
 
