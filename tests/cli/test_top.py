@@ -7,6 +7,7 @@ import pytest
 
 from profiling_daemon.cli.top import Top
 from profiling_daemon.client.link import Link
+from protocol.extension import RuntimeInfo
 from tests.processes import ROOT, cli
 from tests.reports import layer_counts, report_of
 from tests.timelines import LAYERS, Player
@@ -70,6 +71,16 @@ async def test_a_real_runtime_from_its_arrival_through_its_timeline_to_its_depar
         await screen.shows("Press t to turn")
         program.process.kill()
         await screen.shows("No program is connected")
+
+
+async def test_it_turns_on_no_timeline_that_another_owner_of_the_pid_would_get_too(daemon):
+    async with Link(None) as link, (app := Top(link, None, 0.1)).run_test(size=(100, 24)) as pilot:
+        for key in (1, 2):
+            app._recent.feed(RuntimeInfo(key, 1, f"contained{key}", "contained", process_key=key), 0)
+        screen = Screen(pilot)
+        await screen.shows("contained1.*contained2")
+        await screen.press("t")
+        await screen.shows("Another program has the same pid")
 
 
 async def test_keys_filter_sort_pause_and_change_the_period(daemon, fake):
