@@ -13,8 +13,8 @@ from statistics import median, quantiles
 import protocol as p
 from benchmarks.harness import Row, alternate, cpu_seconds, medians
 from profiling_daemon.client.capture import read_events
+from profiling_daemon.client.connection import DaemonConnection
 from profiling_daemon.client.events import TimelineData
-from profiling_daemon.client.link import Link
 from protocol import extension as x
 from tests.processes import Daemon
 from tests.reports import inference_count, record, stop
@@ -118,7 +118,7 @@ def replay(bench):
 
     async def receive(processes, namespace):
         packets = 0
-        async with Link(None) as link:
+        async with DaemonConnection(None) as link:
             link.subscribe(x.FollowTimelines())
             await link.ask(x.SyncRequest())
             sender = processes.start(namespace.command(sys.executable, "-c", SEND, recording))

@@ -16,7 +16,13 @@ if TYPE_CHECKING:
         UnknownCounterError,
     )
     from profiling_daemon.runtime.counters import Delta, Gauge
-    from profiling_daemon.runtime.instruments import CpuTimer, Instrument, Measurement, Unit, WallClockTimer
+    from profiling_daemon.runtime.instruments import (
+        CpuTimer,
+        Instrument,
+        Measurement,
+        Unit,
+        WallClockTimer,
+    )
     from profiling_daemon.runtime.onnx import OnnxKernelTimer
     from profiling_daemon.runtime.opencl import OpenClTimer
     from profiling_daemon.runtime.runtime import Runtime
@@ -73,14 +79,26 @@ __all__ = [
 _MODULES = {
     ".client.client": ("Client", "connect"),
     ".client.events": ("Counter", "Reconnected", "Sample"),
-    ".errors": ("CaptureError", "DaemonUnavailableError", "ProfilingError", "RefusalError", "UnknownCounterError"),
+    ".errors": (
+        "CaptureError",
+        "DaemonUnavailableError",
+        "ProfilingError",
+        "RefusalError",
+        "UnknownCounterError",
+    ),
     ".runtime.counters": ("Delta", "Gauge"),
     ".runtime.instruments": ("CpuTimer", "Instrument", "Measurement", "Unit", "WallClockTimer"),
     ".runtime.onnx": ("OnnxKernelTimer",),
     ".runtime.opencl": ("OpenClTimer",),
     ".runtime.runtime": ("Runtime",),
     ".runtime.spans": ("Span",),
-    ".service.context": ("BackendContext", "BackendService", "CounterRegistry", "CounterStatus", "CounterValues"),
+    ".service.context": (
+        "BackendContext",
+        "BackendService",
+        "CounterRegistry",
+        "CounterStatus",
+        "CounterValues",
+    ),
     ".service.timeline": ("TimelineWriter",),
     "protocol.extension": ("Gap", "Refusal", "RuntimeInfo", "RuntimeLeft"),
 }

@@ -25,18 +25,32 @@ class Address:
         if scheme == "unix" and rest and "\0" not in rest:
             location = rest if rest.startswith("@") else os.path.abspath(os.path.expanduser(rest))
             if len(os.fsencode(location)) >= _SUN_PATH:
-                raise ValueError(f"{location!r} is too long for a Unix socket: Linux allows {_SUN_PATH - 1} bytes")
+                raise ValueError(
+                    f"{location!r} is too long for a Unix socket: Linux allows {_SUN_PATH - 1} bytes"
+                )
             return cls(scheme, location)
         host, _, port = rest.rpartition(":")
-        if scheme in ("tcp", "tls") and host and port.isascii() and port.isdigit() and int(port) < 65536:
+        if (
+            scheme in ("tcp", "tls")
+            and host
+            and port.isascii()
+            and port.isdigit()
+            and int(port) < 65536
+        ):
             return cls(scheme, host.strip("[]"), int(port))
-        raise ValueError(f"{text!r} is not an address: write unix:PATH, tcp:HOST:PORT or tls:HOST:PORT")
+        raise ValueError(
+            f"{text!r} is not an address: write unix:PATH, tcp:HOST:PORT or tls:HOST:PORT"
+        )
 
     @classmethod
     def parse_endpoint(cls, text: str) -> "Address":
         """`HOST:PORT`, or `:PORT` for loopback."""
         try:
-            return cls.parse(f"tcp:127.0.0.1{text}" if text.startswith(":") else f"tcp:{text.removeprefix('tcp:')}")
+            return cls.parse(
+                f"tcp:127.0.0.1{text}"
+                if text.startswith(":")
+                else f"tcp:{text.removeprefix('tcp:')}"
+            )
         except ValueError:
             raise ValueError(f"{text!r} is not HOST:PORT") from None
 
@@ -49,7 +63,11 @@ class Address:
     @property
     def path(self) -> Path | None:
         """The socket's file, if it has one."""
-        return Path(self.location) if self.scheme == "unix" and not self.location.startswith("@") else None
+        return (
+            Path(self.location)
+            if self.scheme == "unix" and not self.location.startswith("@")
+            else None
+        )
 
     @property
     def unix_name(self) -> str:
@@ -69,7 +87,9 @@ def user_address() -> Address:
     """Where a user's own daemon listens: in XDG_RUNTIME_DIR if that can be used, and otherwise under /tmp."""
     directory = os.environ.get("XDG_RUNTIME_DIR", "")
     path = f"{directory}/profiling-daemon.sock"
-    can_listen = _is_ours(directory) and os.path.isdir(directory) and os.access(directory, os.W_OK | os.X_OK)
+    can_listen = (
+        _is_ours(directory) and os.path.isdir(directory) and os.access(directory, os.W_OK | os.X_OK)
+    )
     if directory and len(os.fsencode(path)) < _SUN_PATH and (can_listen or _is_ours(path)):
         return Address("unix", os.path.abspath(path))
     return Address("unix", f"/tmp/profiling-daemon-{os.getuid()}/profiling-daemon.sock")

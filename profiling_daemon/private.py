@@ -30,7 +30,9 @@ _private_packages: set[str] = set()
 def install() -> None:
     """Call it before any other module of ours is imported."""
     imported = sys.modules.get("protocol")
-    if not _is_our_protocol(getattr(imported, "__spec__", None)):  # or else the program has shown that it wants ours
+    if not _is_our_protocol(
+        getattr(imported, "__spec__", None)
+    ):  # or else the program has shown that it wants ours
         _private_packages.add("protocol")
         sys.meta_path.insert(0, _Finder())
 
@@ -85,7 +87,9 @@ class _SharedModuleLoader(SourceFileLoader):
 class _Finder:
     """Finds what Python would find, and changes only how our own files are loaded."""
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         package = name.partition(".")[0]
         if package not in ("profiling_daemon", "protocol"):
             return None

@@ -19,7 +19,11 @@ def client_context(directory: Path | None) -> ssl.SSLContext:
 
 def _context(protocol: int, directory: Path | None, role: str) -> ssl.SSLContext:
     if directory is None:
-        source = f"--tls DIR or {TLS_VARIABLE}" if role == "client" else "--tls DIR or `tls` in the configuration"
+        source = (
+            f"--tls DIR or {TLS_VARIABLE}"
+            if role == "client"
+            else "--tls DIR or `tls` in the configuration"
+        )
         raise ProfilingError(
             f"a tls: address needs a {role} certificate. Give its directory with {source}; "
             "`profiling-daemon certs` makes one"
@@ -27,14 +31,20 @@ def _context(protocol: int, directory: Path | None, role: str) -> ssl.SSLContext
     context = ssl.SSLContext(protocol)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.verify_mode = ssl.CERT_REQUIRED
-    authority, certificate, key = (directory / name for name in (AUTHORITY, f"{role}.pem", f"{role}.key"))
+    authority, certificate, key = (
+        directory / name for name in (AUTHORITY, f"{role}.pem", f"{role}.key")
+    )
     try:
         for path in (authority, certificate, key):
             path.open("rb").close()  # OpenSSL would not say which one is at fault
         context.load_verify_locations(authority)
         context.load_cert_chain(certificate, key, password="")
     except ssl.SSLError as error:
-        raise ProfilingError(f"the files in {directory} are not a valid {role} certificate and key: {error}") from None
+        raise ProfilingError(
+            f"the files in {directory} are not a valid {role} certificate and key: {error}"
+        ) from None
     except OSError as error:
-        raise ProfilingError(f"cannot read the {role} certificate's file {error.filename}: {error.strerror}") from None
+        raise ProfilingError(
+            f"cannot read the {role} certificate's file {error.filename}: {error.strerror}"
+        ) from None
     return context

@@ -28,7 +28,16 @@ from protocol.packets import (
     TimelineMessages,
     UnknownPacket,
 )
-from protocol.timeline import Entity, Event, EventClass, Label, Link, Relationship, decode_records, encode_record
+from protocol.timeline import (
+    Entity,
+    Event,
+    EventClass,
+    Label,
+    Link,
+    Relationship,
+    decode_records,
+    encode_record,
+)
 
 __all__ = [
     "Acknowledgement",

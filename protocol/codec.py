@@ -25,17 +25,25 @@ from protocol.fields import (
 )
 from protocol.packets import ByteOrder, Header, Packet
 
-_MAX_METADATA_SIZE = 16384  # real ones are under 200 bytes, and their texts are scanned a byte at a time
+_MAX_METADATA_SIZE = (
+    16384  # real ones are under 200 bytes, and their texts are scanned a byte at a time
+)
 _CAPTURE_HEAD = struct.Struct("<IIQ")
 _PAIRS = {order: struct.Struct(order + "HI") for order in "<>"}
 
 
 def _metadata(f: Fields) -> Typed:
-    text = adapt(cs.NullTerminated(cs.GreedyBytes), decode_text, lambda value: encode_text(value)[:-1])
-    version_table = cs.Struct(*f.halves("count"), "pairs" / cs.Array(cs.this.count, as_tuple(cs.Array(2, f.u32))))
+    text = adapt(
+        cs.NullTerminated(cs.GreedyBytes), decode_text, lambda value: encode_text(value)[:-1]
+    )
+    version_table = cs.Struct(
+        *f.halves("count"), "pairs" / cs.Array(cs.this.count, as_tuple(cs.Array(2, f.u32)))
+    )
     parts = {
         **dict.fromkeys(["info", "hardware", "software", "process"], text),
-        "packet_versions": adapt(version_table, lambda t: tuple(t.pairs), lambda v: {"count": len(v), "pairs": v}),
+        "packet_versions": adapt(
+            version_table, lambda t: tuple(t.pairs), lambda v: {"count": len(v), "pairs": v}
+        ),
     }
     head = cs.Struct(
         cs.Const(p.MAGIC, f.u32),
@@ -129,7 +137,9 @@ def _decode_capture(body: bytes, order: ByteOrder) -> p.PeriodicCapture:
     """The fast path of the capture schema."""
     if len(body) < 8 or (len(body) - 8) % 6:
         raise PeerError("it ends too early")
-    return p.PeriodicCapture(struct.unpack_from(order + "Q", body)[0], tuple(_PAIRS[order].iter_unpack(body[8:])))
+    return p.PeriodicCapture(
+        struct.unpack_from(order + "Q", body)[0], tuple(_PAIRS[order].iter_unpack(body[8:]))
+    )
 
 
 def encode_capture(timestamp: int, values: Iterable[tuple[int, int]]) -> bytes:

@@ -24,7 +24,13 @@ _TRANSITIONS: dict[tuple[State, type[Packet]], State] = {
     (State.INTRODUCED, p.Metadata): State.INTRODUCED,
     (State.INTRODUCED, p.Acknowledgement): State.ACTIVE,
 }
-_FROM_HOST = (p.Acknowledgement, p.DirectoryRequest, p.JobSelection, p.ActivateTimeline, p.DeactivateTimeline)
+_FROM_HOST = (
+    p.Acknowledgement,
+    p.DirectoryRequest,
+    p.JobSelection,
+    p.ActivateTimeline,
+    p.DeactivateTimeline,
+)
 _FROM_TARGET = (
     p.Metadata,
     p.CounterDirectory,
@@ -117,8 +123,12 @@ class Host(_Connection):
         if isinstance(packet, p.Metadata):
             self.metadata = packet
             if packet.version >> 22 != p.VERSION >> 22:
-                raise UnsupportedError(f"PIPE version {packet.version >> 22} is unsupported; only version 1 is known")
-        self._advance(packet)  # before refusing 20.02, so that it can still be acknowledged and need not wait
+                raise UnsupportedError(
+                    f"PIPE version {packet.version >> 22} is unsupported; only version 1 is known"
+                )
+        self._advance(
+            packet
+        )  # before refusing 20.02, so that it can still be acknowledged and need not wait
         if isinstance(packet, p.Metadata) and packet.software == "Armnn 20.02":
             raise UnsupportedError(OLD_ARMNN)
         if isinstance(packet, p.TimelineDirectory):
@@ -126,9 +136,12 @@ class Host(_Connection):
             if declared.get(3) == "Ippp":
                 raise UnsupportedError(OLD_ARMNN)
             if packet.pointer_size != 8 or any(
-                declared.get(known.id, known.argument_types) != known.argument_types for known in p.STANDARD_MESSAGES
+                declared.get(known.id, known.argument_types) != known.argument_types
+                for known in p.STANDARD_MESSAGES
             ):
-                raise UnsupportedError("the timeline directory declares records of an unknown layout")
+                raise UnsupportedError(
+                    "the timeline directory declares records of an unknown layout"
+                )
 
 
 class Target(_Connection):

@@ -27,9 +27,16 @@ class DirectorySchemas:
     def __init__(self, order: ByteOrder) -> None:
         f = Fields(order)
         name = {"name": f.string}
-        self.device = Typed(Device, Linked(cs.Struct(*f.halves("uid", "cores"), "name_at" / f.u32), name))
-        self.counter_set = Typed(CounterSet, Linked(cs.Struct(*f.halves("uid", "count"), "name_at" / f.u32), name))
-        kinds = ["counter_class" / adapt(f.u16, CounterClass, int), "interpolation" / adapt(f.u16, Interpolation, int)]
+        self.device = Typed(
+            Device, Linked(cs.Struct(*f.halves("uid", "cores"), "name_at" / f.u32), name)
+        )
+        self.counter_set = Typed(
+            CounterSet, Linked(cs.Struct(*f.halves("uid", "count"), "name_at" / f.u32), name)
+        )
+        kinds = [
+            "counter_class" / adapt(f.u16, CounterClass, int),
+            "interpolation" / adapt(f.u16, Interpolation, int),
+        ]
         counter_head = cs.Struct(
             *f.halves("max_uid", "uid"),
             *f.halves("device", "counter_set"),
@@ -41,15 +48,23 @@ class DirectorySchemas:
         )
         texts = dict.fromkeys(["name", "description", "units"], f.string)
         counter = Typed(CounterRecord, Linked(counter_head, texts, optional=["units"]))
-        category_head = cs.Struct(*f.halves("counters_count"), "counters_at" / f.u32, "name_at" / f.u32)
-        self.category = Typed(Category, Linked(category_head, {**name, "counters": Table(f.u32, counter)}))
+        category_head = cs.Struct(
+            *f.halves("counters_count"), "counters_at" / f.u32, "name_at" / f.u32
+        )
+        self.category = Typed(
+            Category, Linked(category_head, {**name, "counters": Table(f.u32, counter)})
+        )
         self.tables = {
             "devices": Table(f.u32, self.device),
             "counter_sets": Table(f.u32, self.counter_set),
             "categories": Table(f.u32, self.category),
         }
         self.head = cs.Struct(
-            *(x for table in self.tables for x in (*f.halves(f"{table}_count"), f"{table}_at" / f.u32))
+            *(
+                x
+                for table in self.tables
+                for x in (*f.halves(f"{table}_count"), f"{table}_at" / f.u32)
+            )
         )
         self.layout = Linked(self.head, self.tables)
         self.body = Typed(CounterDirectory, self.layout)
@@ -111,17 +126,24 @@ class Section:
         return cls(
             directory,
             tuple(build(schemas.device, device) for device in directory.devices),
-            tuple(build(schemas.counter_set, counter_set) for counter_set in directory.counter_sets),
+            tuple(
+                build(schemas.counter_set, counter_set) for counter_set in directory.counter_sets
+            ),
             tuple(build(schemas.category, category) for category in directory.categories),
         )
 
     @property
     def size(self) -> int:
-        return sum(4 + len(record) for record in (*self.devices, *self.counter_sets, *self.categories))
+        return sum(
+            4 + len(record) for record in (*self.devices, *self.counter_sets, *self.categories)
+        )
 
 
 def join_sections(sections: Collection[Section]) -> bytes:
     """The body of the directory that holds all the sections."""
     schemas = directory_schemas("<")
-    tables = {table: [record for part in sections for record in getattr(part, table)] for table in schemas.tables}
+    tables = {
+        table: [record for part in sections for record in getattr(part, table)]
+        for table in schemas.tables
+    }
     return build(schemas.layout, tables)

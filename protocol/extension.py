@@ -20,7 +20,9 @@ FAMILY = 32
 DAEMON_INFO = "profiling-daemon"  # `Metadata.info` of the daemon
 LIBRARY_INFO = "profiling-daemon runtime"  # and of the Python library, the only runtime that is sent this family
 UNKNOWN_TIME = 0
-TOO_SLOW = "the client was too slow, so the daemon dropped its oldest timeline data"  # a `Gap`'s cause
+TOO_SLOW = (
+    "the client was too slow, so the daemon dropped its oldest timeline data"  # a `Gap`'s cause
+)
 
 # `run` gives the programs that it starts a token, which the Python library repeats in `Metadata.hardware`.
 RUN_TOKEN_PREFIX = "run="
@@ -29,7 +31,9 @@ RUN_TOKEN_PREFIX = "run="
 def run_tokens(metadata: Metadata) -> list[str]:
     """The tokens of every `run` that a runtime says it was started under."""
     words = metadata.hardware.split()
-    return [word.removeprefix(RUN_TOKEN_PREFIX) for word in words if word.startswith(RUN_TOKEN_PREFIX)]
+    return [
+        word.removeprefix(RUN_TOKEN_PREFIX) for word in words if word.startswith(RUN_TOKEN_PREFIX)
+    ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +47,9 @@ class Scope(Packet):
 
     pid: int = 0
     descendants: bool = False
-    run_token: str = ""  # a runtime that greets with this token is a descendant, even if its process is gone
+    run_token: str = (
+        ""  # a runtime that greets with this token is a descendant, even if its process is gone
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,9 +104,12 @@ class RuntimeInfo(Packet):
     timeline: bool = False
     plugin: bool = False
     categories: tuple[str, ...] = ()
-    process_key: int = 0  # tells apart processes that have one pid, as in two containers; 0 if it is not known
+    process_key: int = (
+        0  # tells apart processes that have one pid, as in two containers; 0 if it is not known
+    )
     activated: bool = False  # a client's request turned its timeline on, and not the program itself
     connected_ns: int = UNKNOWN_TIME  # when it first greeted a daemon, on the daemon's clock
+    abilities: tuple[str, ...] = ()  # that it declared; see `producer.py`
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,7 +194,9 @@ def _pack_uids(uids: tuple[int, ...]) -> bytes:
 
 def _appended(field: Schema, default: object) -> Schema:
     """A field that an earlier release did not send."""
-    return adapt(cs.Optional(field), lambda value: default if value is None else value, lambda value: value)
+    return adapt(
+        cs.Optional(field), lambda value: default if value is None else value, lambda value: value
+    )
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -201,7 +212,9 @@ def _json_object(text: str) -> dict[str, Any]:
 def _schemas() -> dict[int, Typed]:
     f = Fields("<")
     strings = as_tuple(cs.PrefixedArray(f.u32, f.string))
-    uids = adapt(cs.Prefixed(f.u32, cs.GreedyBytes), _unpack_uids, _pack_uids)  # in one call: there may be thousands
+    uids = adapt(
+        cs.Prefixed(f.u32, cs.GreedyBytes), _unpack_uids, _pack_uids
+    )  # in one call: there may be thousands
     layouts: dict[int, tuple[type, dict[str, Schema]]] = {
         0: (Hello, {}),
         1: (Scope, {"pid": f.u32, "descendants": cs.Flag, "run_token": _appended(f.string, "")}),
@@ -217,7 +230,11 @@ def _schemas() -> dict[int, Typed]:
             | dict.fromkeys(["name", "process", "software"], f.string)
             | dict.fromkeys(["big_endian", "timeline", "plugin"], cs.Flag)
             | {"categories": strings, "process_key": _appended(f.u64, 0)}
-            | {"activated": _appended(cs.Flag, False), "connected_ns": _appended(f.u64, UNKNOWN_TIME)},
+            | {
+                "activated": _appended(cs.Flag, False),
+                "connected_ns": _appended(f.u64, UNKNOWN_TIME),
+            }
+            | {"abilities": _appended(strings, ())},
         ),
         66: (RuntimeLeft, {"id": f.u64}),
         67: (Source, {"runtime": f.u64, "clock_offset_ns": f.i64, "remembered": cs.Flag}),
@@ -230,7 +247,10 @@ def _schemas() -> dict[int, Typed]:
         74: (Flushed, {"complete": cs.Flag}),
         75: (CountedSince, {"since_ns": f.u64, "uids": uids}),
     }
-    return {FAMILY << 26 | number << 16: Typed(kind, cs.Struct(**fields)) for number, (kind, fields) in layouts.items()}
+    return {
+        FAMILY << 26 | number << 16: Typed(kind, cs.Struct(**fields))
+        for number, (kind, fields) in layouts.items()
+    }
 
 
 SCHEMAS = _schemas()
@@ -242,6 +262,8 @@ def matcher(patterns: Sequence[str]) -> Callable[[str, str], bool]:
 
     def matches(category: str, name: str) -> bool:
         texts = name.casefold(), f"{category}/{name}".casefold()
-        return not folded or any(text == glob or fnmatchcase(text, glob) for glob in folded for text in texts)
+        return not folded or any(
+            text == glob or fnmatchcase(text, glob) for glob in folded for text in texts
+        )
 
     return matches

@@ -82,7 +82,9 @@ class Table(Construct[Any, Any]):
         return tuple(records)
 
     def _build(self, obj: Any, stream: Any, context: Any, path: str) -> Any:
-        records = [record if isinstance(record, bytes) else self.record.build(record) for record in obj]
+        records = [
+            record if isinstance(record, bytes) else self.record.build(record) for record in obj
+        ]
         offsets = []
         position = 4 * len(records)
         for record in records:
@@ -98,7 +100,9 @@ class Linked(Construct[Any, Any]):
     A table's length stands in the head's `NAME_count`. An optional part is absent when its offset is 0.
     """
 
-    def __init__(self, head: Schema, parts: Mapping[str, Schema], optional: Sequence[str] = ()) -> None:
+    def __init__(
+        self, head: Schema, parts: Mapping[str, Schema], optional: Sequence[str] = ()
+    ) -> None:
         super().__init__()
         self.head, self.parts, self.optional = head, parts, optional
         self.head_size = head.sizeof()
@@ -199,7 +203,11 @@ def parse(schema: Schema, body: bytes) -> Any:
     except (cs.ConstructError, ValueError) as error:  # ValueError: a number that its enum lacks
         if stream.allowance < 0:
             raise PeerError("its offsets point at the same bytes too many times") from None
-        cause = "it ends too early" if isinstance(error, cs.StreamError) else str(error).splitlines()[-1]
+        cause = (
+            "it ends too early"
+            if isinstance(error, cs.StreamError)
+            else str(error).splitlines()[-1]
+        )
         raise PeerError(cause) from None
 
 
@@ -207,4 +215,6 @@ def build(schema: Schema, value: object) -> bytes:
     try:
         return schema.build(value)
     except cs.ConstructError as error:
-        raise CallerError(f"{type(value).__name__} does not fit its format: {str(error).splitlines()[-1]}") from None
+        raise CallerError(
+            f"{type(value).__name__} does not fit its format: {str(error).splitlines()[-1]}"
+        ) from None

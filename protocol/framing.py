@@ -11,11 +11,16 @@ from protocol.extension import CountedSince, Flushed, Goodbye, OwnTimeline, Refu
 from protocol.packets import HEADER_SIZE, MAGIC, ByteOrder, Header
 
 MAX_PACKET_SIZE = 1 << 20  # of a body from a runtime: 256 times what Arm NN sends
-MAX_DAEMON_PACKET_SIZE = 64 << 20  # of a body from the daemon, whose directory holds every runtime's
+MAX_DAEMON_PACKET_SIZE = (
+    64 << 20
+)  # of a body from the daemon, whose directory holds every runtime's
 
 _MESSAGES = int(Header.TIMELINE_MESSAGES)
 _WORDS = {order: struct.Struct(order + "II") for order in "<>"}
-_ORDER_OF_MAGIC: dict[bytes, ByteOrder] = {MAGIC.to_bytes(4, "little"): "<", MAGIC.to_bytes(4, "big"): ">"}
+_ORDER_OF_MAGIC: dict[bytes, ByteOrder] = {
+    MAGIC.to_bytes(4, "little"): "<",
+    MAGIC.to_bytes(4, "big"): ">",
+}
 # What a target sends, with the shortest body and the steps in which it grows. Counter values often look like a header
 # followed by a length of 0, so the header alone proves little.
 _SHORTEST_BODIES = {
@@ -30,7 +35,9 @@ _SHORTEST_BODIES = {
     Header.POST_JOB_CAPTURE: (16, 6),
 } | {
     int.from_bytes(shortest[:4], "little"): (len(shortest) - HEADER_SIZE, 1)
-    for shortest in map(encode, [OwnTimeline(), Flushed(True), Refusal("", ""), Goodbye(""), CountedSince(0, ())])
+    for shortest in map(
+        encode, [OwnTimeline(), Flushed(True), Refusal("", ""), Goodbye(""), CountedSince(0, ())]
+    )
 }
 
 
@@ -100,7 +107,9 @@ class Framer:
                 self._needed = HEADER_SIZE + length
                 break
             if header == _MESSAGES:
-                yield TimelineRun(with_header(header, data[position + HEADER_SIZE : end]), [end - position])
+                yield TimelineRun(
+                    with_header(header, data[position + HEADER_SIZE : end]), [end - position]
+                )
             else:
                 yield Frame(header, data[position:end])
             position = end
@@ -137,13 +146,19 @@ def first_boundary(data: bytes, order: ByteOrder) -> int:
     PIPE has no sync marker. An offset is trusted if plausible headers chain from it exactly to the end.
     """
     words = _WORDS[order]
-    openings = {header: re.escape(words.pack(header, 0)[:4]) + b"...." for header in _SHORTEST_BODIES}
+    openings = {
+        header: re.escape(words.pack(header, 0)[:4]) + b"...." for header in _SHORTEST_BODIES
+    }
     openings[Header.METADATA] += re.escape(words.pack(MAGIC, 0)[:4])  # zeros are everywhere
     pattern = re.compile(b"(?=%b)" % b"|".join(openings.values()), re.DOTALL)
     chained = {len(data)}
     for start in reversed([match.start() for match in pattern.finditer(data)]):
         header, length = words.unpack_from(data, start)
         shortest, step = _SHORTEST_BODIES[header]
-        if length >= shortest and (length - shortest) % step == 0 and start + HEADER_SIZE + length in chained:
+        if (
+            length >= shortest
+            and (length - shortest) % step == 0
+            and start + HEADER_SIZE + length in chained
+        ):
             chained.add(start)
     return min(chained)

@@ -57,7 +57,9 @@ class Metadata(Packet):
     software: str = ""
     version: int = VERSION
     max_packet_size: int = STANDARD_PACKET_SIZE
-    packet_versions: tuple[tuple[int, int], ...] = tuple((int(header), VERSION) for header in Header)
+    packet_versions: tuple[tuple[int, int], ...] = tuple(
+        (int(header), VERSION) for header in Header
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,17 +10,29 @@ from protocol.timeline import STATIC, Entity, EventClass, Label, Link, Record, R
 
 VOCABULARY = (
     *("name", "type", "backendId", "processId", "child", "execution_of", "connection"),
-    *("network", "layer", "workload", "inference", "workload_execution", "start_of_life", "end_of_life"),
+    *(
+        "network",
+        "layer",
+        "workload",
+        "inference",
+        "workload_execution",
+        "start_of_life",
+        "end_of_life",
+    ),
     *("nested", "dropped_spans"),  # the Python library's own
 )
-_LOOSE_ENTITIES = 1024  # labels come before the link that shows an entity to be structure, but never long before
+_LOOSE_ENTITIES = (
+    1024  # labels come before the link that shows an entity to be structure, but never long before
+)
 _ENTRY_SIZE = 256  # about what one network, layer, workload or label costs in memory
 
 
 @dataclass(slots=True)
 class Layer:
     declared_at: int  # the GUID of its latest declaration
-    network: int | None = None  # the latest that claimed it: two loads of one model share their layers' GUIDs
+    network: int | None = (
+        None  # the latest that claimed it: two loads of one model share their layers' GUIDs
+    )
     awaits_workload: bool = True
     inputs: set[int] = field(default_factory=set)
 
@@ -73,7 +85,9 @@ class Structure:
         self.layers: dict[int, Layer] = {}
         self.marks: dict[int, dict[int, int]] = {}  # entity -> attribute -> label
         self.size = 0  # an estimate in bytes, which grows whenever something is learned
-        self.last_late_link = 0  # the GUID of the latest link that was declared after its network had loaded
+        self.last_late_link = (
+            0  # the GUID of the latest link that was declared after its network had loaded
+        )
         self._owners: dict[int, Owner | None] = {}
         self._blocks: dict[int | None, _LateBlock] = {}
         self._loose: dict[int, dict[int, int]] = {}
@@ -161,7 +175,9 @@ class Structure:
             return True
         if (layer := self.layers.get(head)) is None:
             return False
-        if tail < layer.declared_at < STATIC:  # the workload is older than the declaration, so that came late
+        if (
+            tail < layer.declared_at < STATIC
+        ):  # the workload is older than the declaration, so that came late
             block = self._block(layer.network)
             if len(block.layers) + len(block.workloads) <= len(self.marks) * 2:
                 block.link(head, tail)
@@ -198,15 +214,23 @@ class Structure:
                 yield from self._declare(layer, "layer")
                 if network is not None:
                     yield self._retain(network, layer, "child")
-                yield from (self._retain(source, layer, "connection") for source in self.layers[layer].inputs)
+                yield from (
+                    self._retain(source, layer, "connection")
+                    for source in self.layers[layer].inputs
+                )
                 if (workload := workloads.get(Owner(network, layer))) is not None:
                     yield from self._declare(workload, "workload")
                     yield self._retain(layer, workload, "child")
 
     def _declare(self, entity: int, kind: str) -> Iterator[Record]:
         yield Entity(entity)
-        yield from (Relationship(Link.LABEL, 0, entity, label, key) for key, label in self.marks[entity].items())
-        yield Relationship(Link.LABEL, 0, entity, self.words.get(kind, 0), self.words.get("type", 0))
+        yield from (
+            Relationship(Link.LABEL, 0, entity, label, key)
+            for key, label in self.marks[entity].items()
+        )
+        yield Relationship(
+            Link.LABEL, 0, entity, self.words.get(kind, 0), self.words.get("type", 0)
+        )
 
     def _retain(self, head: int, tail: int, attribute: str) -> Relationship:
         return Relationship(Link.RETENTION, 0, head, tail, self.words[attribute])

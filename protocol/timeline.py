@@ -14,8 +14,13 @@ from protocol.fields import Fields, Remaining, Schema, Typed, adapt, decode_text
 from protocol.packets import HEADER_SIZE, STANDARD_PACKET_SIZE, ByteOrder, Header
 
 STATIC = 1 << 63  # set in a GUID that is the hash of a text; the others count up from 0
-MEASUREMENT_PREFIX = "measurement:"  # of the attribute of a data link whose tail is a number of nanoseconds
-CLOCK_READINGS = (" (start)", " (stop)")  # a measurement whose name ends so is a moment, not a duration
+MEASUREMENT_PREFIX = (
+    "measurement:"  # of the attribute of a data link whose tail is a number of nanoseconds
+)
+CLOCK_READINGS = (
+    " (start)",
+    " (stop)",
+)  # a measurement whose name ends so is a moment, not a duration
 
 
 class Link(IntEnum):
@@ -71,12 +76,22 @@ def records_schema(order: ByteOrder, thread_id_size: int) -> Schema:
         cs.Struct(guid, "text" / f.string),
         cs.Struct(guid),
         cs.Struct(guid, "name" / f.u64),
-        cs.Struct("link" / adapt(f.u32, Link, int), guid, "head" / f.u64, "tail" / f.u64, "attribute" / f.u64),
+        cs.Struct(
+            "link" / adapt(f.u32, Link, int),
+            guid,
+            "head" / f.u64,
+            "tail" / f.u64,
+            "attribute" / f.u64,
+        ),
         cs.Struct("timestamp" / f.u64, "thread" / (f.u32 if thread_id_size == 4 else f.u64), guid),
     ]
-    cases: dict[int, Schema] = {number: Typed(kind, layouts[number]) for number, kind in enumerate(_KINDS)}
+    cases: dict[int, Schema] = {
+        number: Typed(kind, layouts[number]) for number, kind in enumerate(_KINDS)
+    }
     tagged = cs.Struct("id" / f.u32, "record" / cs.Switch(cs.this.id, cases, default=cs.Error))
-    return Remaining(adapt(tagged, lambda t: t.record, lambda r: {"id": _KINDS.index(type(r)), "record": r}))
+    return Remaining(
+        adapt(tagged, lambda t: t.record, lambda r: {"id": _KINDS.index(type(r)), "record": r})
+    )
 
 
 @functools.cache
@@ -106,7 +121,9 @@ def decode_records(body: bytes, order: ByteOrder = "<", thread_id_size: int = 8)
                 records.append(_KINDS[number](*layout.unpack_from(body, position)[1:]))
                 position += layout.size
     except (struct.error, IndexError):
-        raise PeerError(f"the timeline record at byte {position} is cut short or of an unknown kind") from None
+        raise PeerError(
+            f"the timeline record at byte {position} is cut short or of an unknown kind"
+        ) from None
     if position > len(body):
         raise PeerError("a label runs past the end of the packet")
     return records

@@ -19,7 +19,9 @@ FEWEST_EXECUTIONS = 5  # fewer say nothing about noise
 _BLOCKS = 8
 _SIGMAS = 3
 _MAD_TO_SIGMA = 1.4826
-_LEAST_IMPACT = 0.02  # of an inference's time; layers of a microsecond differ by half between equal runs
+_LEAST_IMPACT = (
+    0.02  # of an inference's time; layers of a microsecond differ by half between equal runs
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -37,14 +39,19 @@ def noise(values: Distribution) -> float | None:
     if values.count < FEWEST_EXECUTIONS:
         return None
     thinned = np.array(values.thinned)
-    medians = np.array([np.median(block) for block in np.array_split(thinned, min(_BLOCKS, len(thinned)))])
+    medians = np.array(
+        [np.median(block) for block in np.array_split(thinned, min(_BLOCKS, len(thinned)))]
+    )
     low, high = np.percentile(thinned, [25, 75])
     sampling = (high - low) / math.sqrt(values.count)
     return float(max(_MAD_TO_SIGMA * np.median(abs(medians - np.median(medians))), sampling))
 
 
 def compare(old: Summary, new: Summary, threshold: float | None) -> Document:
-    networks = [_compare(before, after, threshold) for before, after in _pair(_networks(old), _networks(new))]
+    networks = [
+        _compare(before, after, threshold)
+        for before, after in _pair(_networks(old), _networks(new))
+    ]
     rows = [row for network in networks for row in (network["inferences"], *network["layers"])]
     return {
         "regression": any(row["regression"] for row in rows),
@@ -56,7 +63,11 @@ def compare(old: Summary, new: Summary, threshold: float | None) -> Document:
 
 
 def _networks(summary: Summary) -> list[_Network]:
-    return [_Network(r.info.process, network) for r in summary.runtimes.values() for network in r.networks.values()]
+    return [
+        _Network(r.info.process, network)
+        for r in summary.runtimes.values()
+        for network in r.networks.values()
+    ]
 
 
 def _likeness(old: _Network, new: _Network) -> tuple[float, ...]:
@@ -64,10 +75,14 @@ def _likeness(old: _Network, new: _Network) -> tuple[float, ...]:
     if name != new.summary.row.network_name:
         return (0,)
     shared = len(names[0] & names[1]) / max(1, len(names[0] | names[1]))
-    return (name is not None) + shared, difflib.SequenceMatcher(None, old.process, new.process).ratio()
+    return (name is not None) + shared, difflib.SequenceMatcher(
+        None, old.process, new.process
+    ).ratio()
 
 
-def _pair(old: list[_Network], new: list[_Network]) -> Iterator[tuple[_Network | None, _Network | None]]:
+def _pair(
+    old: list[_Network], new: list[_Network]
+) -> Iterator[tuple[_Network | None, _Network | None]]:
     """GUIDs and pids differ between runs, so networks are matched by name, or else by their layers' names."""
     partners: dict[_Network, _Network] = {}
     unmatched = dict.fromkeys(old)
@@ -87,7 +102,9 @@ def _named_layers(network: _Network | None) -> list[RowSummary]:
     return sorted(named, key=lambda layer: (layer.row.subject, layer.row.backend or ""))
 
 
-def _pair_layers(old: list[RowSummary], new: list[RowSummary]) -> list[tuple[RowSummary | None, RowSummary | None]]:
+def _pair_layers(
+    old: list[RowSummary], new: list[RowSummary]
+) -> list[tuple[RowSummary | None, RowSummary | None]]:
     """By name and backend. What is left is matched by name alone, as a layer that has moved to another backend."""
     partners: dict[Row, RowSummary] = {}
     unmatched = {layer.row: layer for layer in new}
@@ -98,7 +115,10 @@ def _pair_layers(old: list[RowSummary], new: list[RowSummary]) -> list[tuple[Row
         for layer in old:
             if layer.row not in partners and namesakes[identity(layer.row)]:
                 partners[layer.row] = unmatched.pop(namesakes[identity(layer.row)].popleft())
-    return [*((layer, partners.get(layer.row)) for layer in old), *((None, layer) for layer in unmatched.values())]
+    return [
+        *((layer, partners.get(layer.row)) for layer in old),
+        *((None, layer) for layer in unmatched.values()),
+    ]
 
 
 def _compare(old: _Network | None, new: _Network | None, threshold: float | None) -> Document:
@@ -116,14 +136,19 @@ def _compare(old: _Network | None, new: _Network | None, threshold: float | None
         lacking = {"added": old, "removed": new}.get(change["status"])
         if lacking and None in lacking.layer_names:
             change["status"] = "unnamed"
-        backends = {"backend": layer.row.backend, "old_backend": before.row.backend if before else None}
+        backends = {
+            "backend": layer.row.backend,
+            "old_backend": before.row.backend if before else None,
+        }
         layers.append({"name": layer.row.name, **backends, **change})
     layers.sort(key=lambda row: -abs((row["new_p50_ns"] or 0) - (row["old_p50_ns"] or 0)))
     title = either.summary.row.network_title
     return {"process": either.process, "title": title, "inferences": inferences, "layers": layers}
 
 
-def _change(old: RowSummary | None, new: RowSummary | None, threshold: float | None, least_ns: float) -> Document:
+def _change(
+    old: RowSummary | None, new: RowSummary | None, threshold: float | None, least_ns: float
+) -> Document:
     before, after = (row.durations.percentile(50) if row else None for row in (old, new))
     result: Document = {
         "status": "added" if old is None else "removed" if new is None else "unjudged",
@@ -141,7 +166,9 @@ def _change(old: RowSummary | None, new: RowSummary | None, threshold: float | N
     spreads = [spread for row in (old, new) if row and (spread := noise(row.durations)) is not None]
     if len(spreads) == 2:
         result["noise_ns"] = bound = round(_SIGMAS * math.hypot(*spreads))
-        result["status"] = "same" if abs(after - before) <= bound else "slower" if after > before else "faster"
+        result["status"] = (
+            "same" if abs(after - before) <= bound else "slower" if after > before else "faster"
+        )
     if threshold is not None and after - before > max(threshold * before, least_ns):
         result["regression" if result["status"] == "slower" else "inconclusive"] = True
     return result

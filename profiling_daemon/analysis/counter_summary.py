@@ -11,8 +11,12 @@ from dataclasses import dataclass
 from profiling_daemon.analysis.statistics import Series
 from profiling_daemon.client.events import Counter, Sample
 
-_WAITING_DELTAS = 8  # at most three begin before the capture: the history, one in flight, and one after a pause
-_LONGEST_OVERHANG_NS = 10**9  # a capture grows backwards by this much at most, to hold the period in which it began
+_WAITING_DELTAS = (
+    8  # at most three begin before the capture: the history, one in flight, and one after a pause
+)
+_LONGEST_OVERHANG_NS = (
+    10**9
+)  # a capture grows backwards by this much at most, to hold the period in which it began
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +45,9 @@ class CounterSummary:
         self.extent: tuple[int, int] | None = None  # of the deltas that are in the capture
         self._weight = 0  # samples of an absolute value, or nanoseconds of a delta
         self._weighted: float = 0
-        self._untimed: float = 0  # counted in some unknown part of `_untimed_ns`, since values were lost
+        self._untimed: float = (
+            0  # counted in some unknown part of `_untimed_ns`, since values were lost
+        )
         self._untimed_ns = 0
         self._previous_ns: int | None = None
         self._waiting: list[tuple[Sample, int | None]] = []
@@ -68,7 +74,9 @@ class CounterSummary:
             start_ns = max(sample.since_ns, previous_ns or 0)
             if start_ns < beginning.time_ns:
                 self.earlier += sample.value
-            elif start_ns >= sample.timestamp_ns:  # a daemon that was late dated its counter after this value
+            elif (
+                start_ns >= sample.timestamp_ns
+            ):  # a daemon that was late dated its counter after this value
                 self._count_untimed(sample, max(previous_ns or 0, beginning.time_ns))
             else:
                 self._count(sample, start_ns)
@@ -87,7 +95,9 @@ class CounterSummary:
         start_ns = max(sample.since_ns or 0, earliest_ns)
         interval_ns = sample.timestamp_ns - start_ns
         if sample.since_ns is None and sample.interval_ns is None and interval_ns > 0:
-            self.in_capture += sample.value  # the first after a reconnection, in a capture without baselines
+            self.in_capture += (
+                sample.value
+            )  # the first after a reconnection, in a capture without baselines
         elif interval_ns <= 0 or not (sample.since_ns or sample.interval_ns):
             self._count_untimed(sample, start_ns)
         else:
@@ -115,7 +125,9 @@ class CounterSummary:
         counted = self._weighted + self._untimed * 1e9
         weight: float = self._weight
         if self._untimed:
-            at_the_same_rate = self._untimed * 1e9 * self._weight / self._weighted if self._weighted else math.inf
+            at_the_same_rate = (
+                self._untimed * 1e9 * self._weight / self._weighted if self._weighted else math.inf
+            )
             weight += min(self._untimed_ns, at_the_same_rate)
         if weight:
             self.mean = counted / weight

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from profiling_daemon.analysis.columns import NONE, Ints
-from profiling_daemon.analysis.names import Names
+from profiling_daemon.analysis.pipe.columns import NONE, Ints
+from profiling_daemon.analysis.pipe.names import Names
 from protocol.extension import RuntimeInfo
 
 
@@ -38,7 +38,11 @@ class Row:
     def name(self) -> str | None:
         if self.kind is Kind.INFERENCE:
             return self.network_name
-        return self.names.mark(self.subject, "name") if self.kind is Kind.LAYER else self.names.label(self.subject)
+        return (
+            self.names.mark(self.subject, "name")
+            if self.kind is Kind.LAYER
+            else self.names.label(self.subject)
+        )
 
     @property
     def network_name(self) -> str | None:
@@ -49,7 +53,9 @@ class Row:
         """Arm NN's networks have no name, so their GUID stands in."""
         if self.kind in (Kind.ENTITY, Kind.INSTANT):
             return None
-        return self.network_name or ("unknown network" if self.network == NONE else f"network {self.network}")
+        return self.network_name or (
+            "unknown network" if self.network == NONE else f"network {self.network}"
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +108,9 @@ class Loss:
     spans: int = 0
 
 
-Stretch = tuple[int, int]  # from the last event before a loss to the first after it, on the daemon's clock
+Stretch = tuple[
+    int, int
+]  # from the last event before a loss to the first after it, on the daemon's clock
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +122,9 @@ class Outage:
 
     runtime: RuntimeInfo
     stretches: list[Stretch]
-    suspected: bool = False  # live only: late packets may yet fill them, and the next `catch_up` replaces them
+    suspected: bool = (
+        False  # live only: late packets may yet fill them, and the next `catch_up` replaces them
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,4 +136,6 @@ class Closing:
     unfinished_inferences: int
     unfinished_layers: int
     records: int  # that carried a dynamic GUID
-    shared_guids: bool  # with another runtime, so that only the holes that all of them have prove a loss
+    shared_guids: (
+        bool  # with another runtime, so that only the holes that all of them have prove a loss
+    )

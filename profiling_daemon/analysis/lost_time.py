@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from profiling_daemon.analysis.columns import Ints
 from profiling_daemon.analysis.findings import Stretch
+from profiling_daemon.analysis.pipe.columns import Ints
 
 _MAX_STRETCHES = 1 << 20
 
@@ -20,9 +20,13 @@ class LostTime:
     def add(self, stretches: Iterable[Stretch]) -> None:
         self._overflowed = self._overflowed or len(self._stretches) > _MAX_STRETCHES
         if not self._overflowed:
-            self._stretches = np.concatenate([self._stretches, np.array(list(stretches), np.int64).reshape(-1, 2)])
+            self._stretches = np.concatenate(
+                [self._stretches, np.array(list(stretches), np.int64).reshape(-1, 2)]
+            )
 
-    def rate(self, count: int, first_start: int, last_start: int, mean_duration: float) -> float | None:
+    def rate(
+        self, count: int, first_start: int, last_start: int, mean_duration: float
+    ) -> float | None:
         """Inferences a second while the timeline was seen, or None if too little of it was.
 
         A rate is the number of steps from one start to the next, over their length. A step that crosses a stretch

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from profiling_daemon.analysis import asynchronous
-from profiling_daemon.analysis.analyzer import Analyzer, Finding
-from profiling_daemon.analysis.columns import Ints
 from profiling_daemon.analysis.findings import Kind, Loss, Outage, Row, Spans, Stretch
 from profiling_daemon.analysis.lost_time import LostTime
-from profiling_daemon.client.events import Counter, Event, Sample, TimelineData
+from profiling_daemon.analysis.pipe import asynchronous
+from profiling_daemon.analysis.pipe.analyzer import Analyzer, Finding
+from profiling_daemon.analysis.pipe.columns import Ints
+from profiling_daemon.client.events import Counter, Sample, StreamEvent, TimelineData
 from protocol.extension import RuntimeInfo, RuntimeLeft
 
 WINDOW_SECONDS = 5
@@ -66,7 +66,9 @@ class RecentRuntime:
             return None
         batches = [batch for batch in self.batches if batch.row.kind is Kind.INFERENCE]
         count = sum(len(batch.durations) for batch in batches)
-        stretches = self.suspected + [stretch for _, stretches in self.outages for stretch in stretches]
+        stretches = self.suspected + [
+            stretch for _, stretches in self.outages for stretch in stretches
+        ]
         if not count:
             return None if self.outages else 0
         last_start = max(batch.last_start for batch in batches)
@@ -75,7 +77,9 @@ class RecentRuntime:
         lost_time = LostTime()
         lost_time.add(stretches)
         mean_duration = sum(int(batch.durations.sum()) for batch in batches) / count
-        return lost_time.rate(count, min(batch.first_start for batch in batches), last_start, mean_duration)
+        return lost_time.rate(
+            count, min(batch.first_start for batch in batches), last_start, mean_duration
+        )
 
     @property
     def latency(self) -> tuple[int, int] | None:
@@ -89,7 +93,10 @@ class RecentRuntime:
         for batch in self.batches:
             durations[batch.row].append(batch.durations)
             own[batch.row] += batch.own_ns
-        figures = [RowFigures(r, sum(map(len, parts)), own[r], *_percentiles(parts)) for r, parts in durations.items()]
+        figures = [
+            RowFigures(r, sum(map(len, parts)), own[r], *_percentiles(parts))
+            for r, parts in durations.items()
+        ]
         return sorted(figures, key=lambda figure: -figure.own_ns)
 
     def _latencies(self) -> list[Ints]:
@@ -116,7 +123,7 @@ class Recent:
         self._analyzer = Analyzer()
         self._ticks = deque([now])
 
-    def feed(self, event: Event, now: float) -> None:
+    def feed(self, event: StreamEvent, now: float) -> None:
         if isinstance(event, TimelineData) and (runtime := self.runtimes.get(event.source.runtime)):
             runtime.flowing_since = runtime.flowing_since or now
         for finding in self._analyzer.feed(event):

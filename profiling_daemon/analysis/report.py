@@ -5,12 +5,12 @@ import math
 from pathlib import Path
 from typing import Any
 
-from profiling_daemon.analysis import asynchronous
-from profiling_daemon.analysis.analyzer import Analyzer
-from profiling_daemon.analysis.columns import NONE, unsigned
 from profiling_daemon.analysis.counter_summary import CounterSummary
 from profiling_daemon.analysis.findings import Culprit
 from profiling_daemon.analysis.lost_time import LostTime
+from profiling_daemon.analysis.pipe import asynchronous
+from profiling_daemon.analysis.pipe.analyzer import Analyzer
+from profiling_daemon.analysis.pipe.columns import NONE, unsigned
 from profiling_daemon.analysis.statistics import Distribution
 from profiling_daemon.analysis.summary import (
     LossSummary,
@@ -48,8 +48,14 @@ def document(summary: Summary) -> Document:
     runtimes = [_runtime(runtime, summary) for runtime in summary.runtimes.values()]
     start, end, clock = summary.start_ns, summary.end_ns, summary.clock
     started = None
-    if clock and start is not None and 0 < (unix_ns := start - clock.monotonic_ns + clock.unix_ns) < 1 << 63:
-        started = datetime.datetime.fromtimestamp(unix_ns / 1e9, datetime.UTC).isoformat(timespec="milliseconds")
+    if (
+        clock
+        and start is not None
+        and 0 < (unix_ns := start - clock.monotonic_ns + clock.unix_ns) < 1 << 63
+    ):
+        started = datetime.datetime.fromtimestamp(unix_ns / 1e9, datetime.UTC).isoformat(
+            timespec="milliseconds"
+        )
     return {
         "complete": not summary.losses,
         "started": started,
@@ -82,8 +88,13 @@ def _figures(values: Distribution) -> Document:
     return {
         "count": values.count,
         "total_ns": values.total,
-        "mean_ns": (2 * values.total + values.count) // (2 * values.count) if values.count else None,
-        **{key: values.percentile(percent) if values.count else None for key, percent in percentiles.items()},
+        "mean_ns": (2 * values.total + values.count) // (2 * values.count)
+        if values.count
+        else None,
+        **{
+            key: values.percentile(percent) if values.count else None
+            for key, percent in percentiles.items()
+        },
     }
 
 
@@ -101,7 +112,9 @@ def _measurements(row: RowSummary | None) -> list[Document]:
 
 def _runtime(runtime: RuntimeSummary, summary: Summary) -> Document:
     info = runtime.info
-    last = max((network.last for network in runtime.networks.values() if network.last), default=None)
+    last = max(
+        (network.last for network in runtime.networks.values() if network.last), default=None
+    )
     return {
         "pid": info.pid,
         "process": info.process,
@@ -123,7 +136,9 @@ def _network(network: NetworkSummary, lost_time: LostTime) -> Document:
     first = network.first
     rate = None
     if first and network.last_start:
-        rate = lost_time.rate(latencies.count, first[0], network.last_start, latencies.total / latencies.count)
+        rate = lost_time.rate(
+            latencies.count, first[0], network.last_start, latencies.total / latencies.count
+        )
     whole = network.between.total + sum(layer.own_ns for layer in network.layers.values())
     return {
         "id": None if network.guid == NONE else str(unsigned(network.guid)),
@@ -135,7 +150,10 @@ def _network(network: NetworkSummary, lost_time: LostTime) -> Document:
             "rate_per_s": rate,
             "measurements": _measurements(network.inferences),
         },
-        "between_layers": {**_figures(network.between), "share": network.between.total / whole if whole else 0},
+        "between_layers": {
+            **_figures(network.between),
+            "share": network.between.total / whole if whole else 0,
+        },
         "layers": [
             {
                 "name": layer.row.name,
@@ -156,7 +174,10 @@ def _counter(summary: CounterSummary) -> Document:
     if counter.absolute:
         figures["last"] = summary.last
     else:
-        totals = {"total": summary.earlier + summary.in_capture, "total_in_capture": summary.in_capture}
+        totals = {
+            "total": summary.earlier + summary.in_capture,
+            "total_in_capture": summary.in_capture,
+        }
         figures = totals | {f"{key}_per_s": value for key, value in figures.items()}
         figures["counted_ns"] = summary.counted_ns
     finite = {key: value if math.isfinite(value) else None for key, value in figures.items()}
@@ -165,7 +186,9 @@ def _counter(summary: CounterSummary) -> Document:
 
 def _loss(loss: LossSummary, summary: Summary) -> Document:
     amounts = [format_size(loss.bytes)] if loss.bytes else []
-    amounts += [plural(n, noun) for n, noun in ((loss.packets, "packet"), (loss.spans, "span")) if n]
+    amounts += [
+        plural(n, noun) for n, noun in ((loss.packets, "packet"), (loss.spans, "span")) if n
+    ]
     if loss.records and loss.runtime:
         amounts.append(plural(loss.records, "record"))
         if not (runtime := summary.runtimes[loss.runtime.id]).shared_guids:
@@ -185,7 +208,9 @@ def _loss(loss: LossSummary, summary: Summary) -> Document:
 def _notes(summary: Summary, runtimes: list[Document]) -> list[str]:
     notes = [f"{refusal.backend}: {refusal.reason}." for refusal in summary.refusals]
     for runtime, source in zip(runtimes, summary.runtimes.values(), strict=True):
-        if any(layer["name"] is None for network in runtime["networks"] for layer in network["layers"]):
+        if any(
+            layer["name"] is None for network in runtime["networks"] for layer in network["layers"]
+        ):
             notes.append(f"{runtime['name']}: {_UNKNOWN_LAYERS}")
         elif source.activated_late and not source.older_than_capture:
             notes.append(f"{runtime['name']}: {_LATE}")

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from profiling_daemon.analysis.columns import Ints, runs
+from profiling_daemon.analysis.pipe.columns import Ints, runs
 
 _EXACT_VALUES = 1 << 17
 _KEPT_BITS = 11  # past that many values, a percentile is within 0.05%
@@ -58,8 +58,13 @@ class Distribution:
         both = [int(recent.min()), int(recent.max()), *self._extremes]
         self._extremes = [min(both), max(both)]
         shift = np.maximum(np.frexp(recent.astype(np.float64))[1] - _KEPT_BITS, 0).astype(np.int64)
-        values, counts = np.unique((recent >> shift << shift) + (1 << shift >> 1), return_counts=True)
-        values, counts = np.concatenate([self._values, values]), np.concatenate([self._counts, counts])
+        values, counts = np.unique(
+            (recent >> shift << shift) + (1 << shift >> 1), return_counts=True
+        )
+        values, counts = (
+            np.concatenate([self._values, values]),
+            np.concatenate([self._counts, counts]),
+        )
         order = np.argsort(values, kind="stable")
         firsts = runs(values[order])
         self._values, self._counts = values[order][firsts], np.add.reduceat(counts[order], firsts)
@@ -77,8 +82,12 @@ class Series:
         self.shift = 10
         self.buckets: dict[int, list[float]] = {}  # weight, weighted sum, greatest
 
-    def add(self, time: int, value: float, weight: float = 1, greatest: float | None = None) -> None:
-        self._pour(time >> self.shift, weight, value * weight, value if greatest is None else greatest)
+    def add(
+        self, time: int, value: float, weight: float = 1, greatest: float | None = None
+    ) -> None:
+        self._pour(
+            time >> self.shift, weight, value * weight, value if greatest is None else greatest
+        )
         while len(self.buckets) > _BUCKETS:
             finer, self.buckets, self.shift = self.buckets, {}, self.shift + 1
             for key, bucket in finer.items():
@@ -88,14 +97,20 @@ class Series:
         shift = max(self.shift, ((int(times.max()) - int(times.min())) // _BUCKETS).bit_length())
         firsts = runs(times >> shift)
         counts = np.diff(firsts, append=len(times))
-        means, peaks = np.add.reduceat(values.astype(np.float64), firsts) / counts, np.maximum.reduceat(values, firsts)
-        for point in zip(times[firsts].tolist(), means.tolist(), counts.tolist(), peaks.tolist(), strict=True):
+        means, peaks = (
+            np.add.reduceat(values.astype(np.float64), firsts) / counts,
+            np.maximum.reduceat(values, firsts),
+        )
+        for point in zip(
+            times[firsts].tolist(), means.tolist(), counts.tolist(), peaks.tolist(), strict=True
+        ):
             self.add(*point)
 
     def points(self) -> list[tuple[int, float, float]]:
         """Each bucket's start, mean and greatest value."""
         return [
-            (key << self.shift, total / weight, peak) for key, (weight, total, peak) in sorted(self.buckets.items())
+            (key << self.shift, total / weight, peak)
+            for key, (weight, total, peak) in sorted(self.buckets.items())
         ]
 
     def _pour(self, key: int, weight: float, total: float, greatest: float) -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from profiling_daemon.analysis.analyzer import Finding
 from profiling_daemon.analysis.counter_summary import Beginning, CounterSummary
 from profiling_daemon.analysis.findings import Closing, Culprit, Kind, Loss, Outage, Row, Spans
 from profiling_daemon.analysis.lost_time import LostTime
+from profiling_daemon.analysis.pipe.analyzer import Finding
 from profiling_daemon.analysis.statistics import Distribution, Series, exact_sum
 from profiling_daemon.client.events import Counter, Sample
 from protocol import extension as x
@@ -85,7 +85,9 @@ class Summary:
             if runtime.info.connected_ns:
                 self._has_baselines = True
                 runtime.older_than_capture = runtime.info.connected_ns < began_ns
-            networks = sorted(runtime.networks.values(), key=lambda network: (network.first or (), network.guid))
+            networks = sorted(
+                runtime.networks.values(), key=lambda network: (network.first or (), network.guid)
+            )
             runtime.networks = {network.guid: network for network in networks}
         for counter, summary in self.counters.items():
             owner = self.runtimes.get(counter.runtime_id or 0)
@@ -104,7 +106,9 @@ class Summary:
                 summary.add(finding)
                 if finding.since_ns is not None:
                     self._has_baselines = True
-                if finding.interval_ns or self.clock is None:  # a first value may have been sampled long ago
+                if (
+                    finding.interval_ns or self.clock is None
+                ):  # a first value may have been sampled long ago
                     self._extend(timestamp, timestamp)
             case Spans():
                 self._add_spans(self.runtimes[finding.runtime.id], finding)
@@ -136,7 +140,10 @@ class Summary:
     def _add_loss(self, loss: Loss) -> None:
         key = loss.culprit, loss.cause, loss.runtime.id if loss.runtime else 0
         if key not in self.losses and len(self.losses) >= _MAX_LOSSES:
-            key, loss = (loss.culprit, "", 0), Loss(loss.culprit, "further losses, too many to list", None, loss.times)
+            key, loss = (
+                (loss.culprit, "", 0),
+                Loss(loss.culprit, "further losses, too many to list", None, loss.times),
+            )
         summary = self.losses.setdefault(key, LossSummary(loss.culprit, loss.cause, loss.runtime))
         summary.places += len(loss.times)
         summary.bytes += loss.bytes
@@ -151,13 +158,20 @@ class Summary:
             summary.durations.add(spans.duration[part])
             summary.own_ns += exact_sum(spans.own[part])
             if row.kind is Kind.INFERENCE:
-                network, start, duration = runtime.networks[row.network], spans.start[part], spans.duration[part]
+                network, start, duration = (
+                    runtime.networks[row.network],
+                    spans.start[part],
+                    spans.duration[part],
+                )
                 network.between.add(spans.own[part])
                 network.over_time.add_many(start, duration)
                 end = start + duration
                 first = int(start.min()), int(duration[start == start.min()].min())
                 last = int(end.max()), int(duration[end == end.max()].max())
-                network.first, network.last = min(first, network.first or first), max(last, network.last or last)
+                network.first, network.last = (
+                    min(first, network.first or first),
+                    max(last, network.last or last),
+                )
                 network.last_start = max(int(start.max()), network.last_start or first[0])
         for measured in spans.measured:
             measurements = self._row(runtime, measured.row).measurements

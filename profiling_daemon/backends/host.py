@@ -62,7 +62,9 @@ class HostContext(BackendContext):
         )
         self._readers.append((range(busy, busy + cores), _cpu_busy, True))
         used, _ = (
-            registry.counter("host", name, description=description, units="bytes", multiplier=1024, absolute=True)
+            registry.counter(
+                "host", name, description=description, units="bytes", multiplier=1024, absolute=True
+            )
             for name, description in (
                 ("Memory used", "Memory that is not available"),
                 ("Memory available", "Memory that programs could take without swapping"),
@@ -77,12 +79,18 @@ class HostContext(BackendContext):
                 continue
             description = f"Time in which some task waited for {title}"
             uid = registry.counter(
-                "host", f"{title} pressure", description=description, units="seconds", multiplier=1e-6
+                "host",
+                f"{title} pressure",
+                description=description,
+                units="seconds",
+                multiplier=1e-6,
             )
             self._readers.append((range(uid, uid + 1), read, True))
         for uids, read, is_delta in self._readers:
             if is_delta:
-                self._odometer.advance({uid: value for uid, value in read(uids[0]).items() if uid in uids})
+                self._odometer.advance(
+                    {uid: value for uid, value in read(uids[0]).items() if uid in uids}
+                )
 
     def activate_counters(self, period_us: int, counter_ids: Sequence[int]) -> None:
         self._active = set(counter_ids)
@@ -90,7 +98,9 @@ class HostContext(BackendContext):
     def report_counter_values(self) -> Iterator[CounterValues]:
         values: dict[int, int] = {}
         for uids, read, is_delta in self._readers:
-            wanted = self._active.intersection(uids)  # a core that is plugged in later has no id of its own
+            wanted = self._active.intersection(
+                uids
+            )  # a core that is plugged in later has no id of its own
             if wanted:
                 readings = {uid: value for uid, value in read(uids[0]).items() if uid in wanted}
                 values |= self._odometer.advance(readings) if is_delta else readings
@@ -99,11 +109,17 @@ class HostContext(BackendContext):
 
 def _cpu_busy(first: int) -> dict[int, int]:
     """psutil lists only the cores that are online and drops their numbers, which boards that park cores need."""
-    rows = (line.split() for line in read_proc("/proc/stat").splitlines()[1:] if line.startswith(b"cpu"))
+    rows = (
+        line.split() for line in read_proc("/proc/stat").splitlines()[1:] if line.startswith(b"cpu")
+    )
     tick = os.sysconf("SC_CLK_TCK")
     user, nice, system, irq, softirq = 1, 2, 3, 6, 7
     return {
-        first + int(row[0][3:]): sum(int(row[column]) for column in (user, nice, system, irq, softirq)) * 1000 // tick
+        first + int(row[0][3:]): sum(
+            int(row[column]) for column in (user, nice, system, irq, softirq)
+        )
+        * 1000
+        // tick
         for row in rows
     }
 

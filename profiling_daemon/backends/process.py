@@ -73,7 +73,9 @@ def ancestors(pid: int) -> list[int]:
     for _ in range(_WALKS):
         chain = []
         entry = int(_stat(_entry(pid))[_PARENT])
-        with contextlib.suppress(OSError):  # an ancestor has just exited, so its child has a new parent
+        with contextlib.suppress(
+            OSError
+        ):  # an ancestor has just exited, so its child has a new parent
             while (parent := _pid(entry)) and parent not in chain:
                 chain.append(parent)
                 entry = int(_stat(entry)[_PARENT])
@@ -94,7 +96,9 @@ def environment(pid: int) -> dict[str, str]:
 
 def _start_ns(ticks: int) -> int:
     """When a process started, on the daemon's clock. Linux rounds that down to a tick, so the tick's end is taken."""
-    age_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - (ticks + 1) * 10**9 // os.sysconf("SC_CLK_TCK")
+    age_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - (ticks + 1) * 10**9 // os.sysconf(
+        "SC_CLK_TCK"
+    )
     return max(0, time.monotonic_ns() - max(0, age_ns))
 
 
@@ -119,7 +123,13 @@ class ProcessContext(BackendContext):
         for uid, name, description, units, multiplier in _COUNTERS:
             absolute = uid == _RESIDENT
             registry.counter(
-                "process", name, description=description, units=units, multiplier=multiplier, absolute=absolute, id=uid
+                "process",
+                name,
+                description=description,
+                units=units,
+                multiplier=multiplier,
+                absolute=absolute,
+                id=uid,
             )
 
     def activate_counters(self, period_us: int, counter_ids: Sequence[int]) -> None:
@@ -131,11 +141,17 @@ class ProcessContext(BackendContext):
             if stat[_STARTED] != self._started:  # the pid has a new owner
                 return
             switches = self._switches() if self._active & {_VOLUNTARY, _INVOLUNTARY} else {}
-        except (FileNotFoundError, ProcessLookupError):  # it has exited, and its socket is about to say so
+        except (
+            FileNotFoundError,
+            ProcessLookupError,
+        ):  # it has exited, and its socket is about to say so
             return
         cpu = (int(stat[_UTIME]) + int(stat[_STIME])) * 1000 // os.sysconf("SC_CLK_TCK")
         readings = {_CPU: cpu, _MINOR: int(stat[_MINFLT]), _MAJOR: int(stat[_MAJFLT])}
-        values = self._odometer.advance({uid: n for uid, n in readings.items() if uid in self._active}) | switches
+        values = (
+            self._odometer.advance({uid: n for uid, n in readings.items() if uid in self._active})
+            | switches
+        )
         if _RESIDENT in self._active and int(stat[_RSS]):  # it reads 0 while the process exits
             values[_RESIDENT] = int(stat[_RSS]) * os.sysconf("SC_PAGE_SIZE") // 1024
         yield CounterValues(values)
@@ -146,12 +162,18 @@ class ProcessContext(BackendContext):
         for thread in os.listdir(f"/proc/{self._entry}/task"):
             try:
                 threads[thread] = [
-                    int(n) for n in _SWITCHES.findall(read_proc(f"/proc/{self._entry}/task/{thread}/status"))
+                    int(n)
+                    for n in _SWITCHES.findall(
+                        read_proc(f"/proc/{self._entry}/task/{thread}/status")
+                    )
                 ]
             except (FileNotFoundError, ProcessLookupError):
                 continue
         before, self._threads = self._threads, threads
         return {
-            uid: sum(max(0, counts[kind] - before.get(thread, [0, 0])[kind]) for thread, counts in threads.items())
+            uid: sum(
+                max(0, counts[kind] - before.get(thread, [0, 0])[kind])
+                for thread, counts in threads.items()
+            )
             for kind, uid in enumerate((_VOLUNTARY, _INVOLUNTARY))
         }

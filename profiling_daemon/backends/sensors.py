@@ -35,11 +35,20 @@ class SensorContext(BackendContext):
             )
             self._files[uid] = path
         cores = os.sysconf("SC_NPROCESSORS_CONF")
-        paths = [self._sysfs / f"devices/system/cpu/cpu{core}/cpufreq/scaling_cur_freq" for core in range(cores)]
+        paths = [
+            self._sysfs / f"devices/system/cpu/cpu{core}/cpufreq/scaling_cur_freq"
+            for core in range(cores)
+        ]
         if any(path.exists() for path in paths):
             device = registry.device("cpu", cores)
             first = registry.counter(
-                self.name, "CPU frequency", units="hertz", multiplier=1e3, absolute=True, cores=cores, device=device
+                self.name,
+                "CPU frequency",
+                units="hertz",
+                multiplier=1e3,
+                absolute=True,
+                cores=cores,
+                device=device,
             )
             self._files.update(enumerate(paths, first))
 
@@ -56,6 +65,8 @@ class SensorContext(BackendContext):
         values = {}
         for uid in sorted(active):
             value = read_number(self._files[uid])
-            if value is not None and 0 <= value <= MAX_VALUE:  # one that PIPE cannot carry would stop the backend
+            if (
+                value is not None and 0 <= value <= MAX_VALUE
+            ):  # one that PIPE cannot carry would stop the backend
                 values[uid] = value
         return CounterValues(values, time.monotonic_ns())

@@ -47,10 +47,15 @@ def find_thermometers(sysfs: Path) -> dict[str, Path]:
 
 def _chip_sensors(sysfs: Path) -> list[_Sensor]:
     chips = sysfs / "class/hwmon"
-    inputs = [*chips.glob("hwmon*/temp*_input"), *chips.glob("hwmon*/device/temp*_input")]  # old drivers use the second
+    inputs = [
+        *chips.glob("hwmon*/temp*_input"),
+        *chips.glob("hwmon*/device/temp*_input"),
+    ]  # old drivers use the second
     sensors = []
     for path in sorted(inputs, key=lambda path: str(path).removesuffix("_input")):
-        directory = path.parent.resolve()  # once a chip is unplugged, another may be given its number
+        directory = (
+            path.parent.resolve()
+        )  # once a chip is unplugged, another may be given its number
         chip = _read_name(directory / "name") or directory.name
         label = _read_name(directory / path.name.replace("_input", "_label"))
         sensors.append(_Sensor(chip, label, directory / path.name))
@@ -60,9 +65,17 @@ def _chip_sensors(sysfs: Path) -> list[_Sensor]:
 def _zones(sysfs: Path) -> list[_Sensor]:
     """Leaves out those that the kernel also shows as a chip: it makes one for a type, under that type's first zone."""
     directories = sorted(sysfs.glob("class/thermal/thermal_zone*"))
-    types = {directory: _read_name(directory / "type") or directory.name for directory in directories}
-    shown_as_chips = {types[directory] for directory in directories if any(directory.glob("hwmon*/temp*_input"))}
-    return [_Sensor(kind, "", directory / "temp") for directory, kind in types.items() if kind not in shown_as_chips]
+    types = {
+        directory: _read_name(directory / "type") or directory.name for directory in directories
+    }
+    shown_as_chips = {
+        types[directory] for directory in directories if any(directory.glob("hwmon*/temp*_input"))
+    }
+    return [
+        _Sensor(kind, "", directory / "temp")
+        for directory, kind in types.items()
+        if kind not in shown_as_chips
+    ]
 
 
 def _read_name(path: Path) -> str:

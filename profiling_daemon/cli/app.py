@@ -23,7 +23,12 @@ from profiling_daemon.cli.options import (
 )
 from profiling_daemon.quantities import parse_percentage
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
 
 
 def _version(wanted: bool) -> None:
@@ -34,7 +39,9 @@ def _version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Print the version.")
+    ] = False,
 ) -> None:
     """See where the time goes in neural networks on Linux, live and from another machine.
 
@@ -45,19 +52,30 @@ def _root(
 @app.command()
 def serve(
     listen: Annotated[
-        list[Address] | None, address_option(help="Where clients connect; repeatable. By default a private socket.")
+        list[Address] | None,
+        address_option(help="Where clients connect; repeatable. By default a private socket."),
     ] = None,
     runtime_socket: Annotated[
         list[Address] | None,
-        address_option(help="Where runtimes connect; repeatable. By default Arm NN's, unix:@gatord_namespace."),
+        address_option(
+            help="Where runtimes connect; repeatable. By default Arm NN's, unix:@gatord_namespace."
+        ),
     ] = None,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML; flags override them.")] = None,
-    tls: Annotated[Path | None, typer.Option(metavar="DIR", help="The daemon's certificates, from `certs`.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Settings in TOML; flags override them.")
+    ] = None,
+    tls: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The daemon's certificates, from `certs`.")
+    ] = None,
     counters_with_timeline: Annotated[
         bool | None,
-        typer.Option(help="Sample Arm NN's own counters even while its timeline flows. That can abort the program."),
+        typer.Option(
+            help="Sample Arm NN's own counters even while its timeline flows. That can abort the program."
+        ),
     ] = None,
-    check: Annotated[bool, typer.Option("--check", help="Print the settings as JSON, and exit.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Print the settings as JSON, and exit.")
+    ] = False,
     until_idle: Annotated[bool, typer.Option("--until-idle", hidden=True)] = False,
 ) -> None:
     """Run the daemon."""
@@ -95,7 +113,9 @@ def counters(json: Json = False, connect: Connect = None, tls: Tls = None) -> No
 def watch(
     patterns: Annotated[
         list[str] | None,
-        typer.Argument(metavar="PATTERN", help="Case-blind globs on `name` or `category/name`. By default all."),
+        typer.Argument(
+            metavar="PATTERN", help="Case-blind globs on `name` or `category/name`. By default all."
+        ),
     ] = None,
     period: Period = default("1s"),
     duration: Duration = None,
@@ -119,13 +139,19 @@ def top(period: Period = default("1s"), connect: Connect = None, tls: Tls = None
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="The program and its arguments.")],
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND", help="The program and its arguments.")
+    ],
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="FILE", help="Keep the capture in this file.")
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE", help="Keep the capture in this file."),
     ] = None,
     force: Force = False,
     no_timeline: Annotated[
-        bool, typer.Option("--no-timeline", help="Turn no timeline on: record counters, and what flows anyway.")
+        bool,
+        typer.Option(
+            "--no-timeline", help="Turn no timeline on: record counters, and what flows anyway."
+        ),
     ] = False,
     connect: Connect = None,
     tls: Tls = None,
@@ -152,19 +178,26 @@ def run(
 
 @app.command()
 def record(
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The capture to write.")],
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="FILE", help="The capture to write.")
+    ],
     counter: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Counters to save; repeatable. By default all.")
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Counters to save; repeatable. By default all."),
     ] = None,
     period: Period = default("100ms"),
     timeline: Annotated[
-        bool, typer.Option("--timeline", help="Also turn timelines on. `run --help` lists the risks.")
+        bool,
+        typer.Option("--timeline", help="Also turn timelines on. `run --help` lists the risks."),
     ] = False,
     pid: Annotated[
-        int | None, typer.Option(min=1, max=2**32 - 1, metavar="PID", help="Only this process's runtimes.")
+        int | None,
+        typer.Option(min=1, max=2**32 - 1, metavar="PID", help="Only this process's runtimes."),
     ] = None,
     duration: Duration = None,
-    last: Annotated[float | None, duration_option("Save this much of the recent past, and exit.")] = None,
+    last: Annotated[
+        float | None, duration_option("Save this much of the recent past, and exit.")
+    ] = None,
     force: Force = False,
     connect: Connect = None,
     tls: Tls = None,
@@ -189,7 +222,9 @@ def record(
 def report(
     file: Capture,
     json: Json = False,
-    html: Annotated[Path | None, typer.Option(metavar="OUT", help="Write one self-contained page.")] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="OUT", help="Write one self-contained page.")
+    ] = None,
     force: Force = False,
 ) -> None:
     """Show where the time went, by layer."""
@@ -227,9 +262,14 @@ class Format(StrEnum):
 @app.command()
 def export(
     file: Capture,
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help="The file to write.")],
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="OUT", help="The file to write.")
+    ],
     format: Annotated[
-        Format | None, typer.Option(help="By default csv or parquet if OUT ends that way, and otherwise perfetto.")
+        Format | None,
+        typer.Option(
+            help="By default csv or parquet if OUT ends that way, and otherwise perfetto."
+        ),
     ] = None,
     force: Force = False,
 ) -> None:
@@ -237,10 +277,14 @@ def export(
     if str(output) == "-":
         raise typer.BadParameter("for standard output, give -o /dev/stdout")
     if output.suffix.lower() == ".json" and not format:
-        raise typer.BadParameter("no export is JSON. End OUT in .pftrace, .csv or .parquet, or see `report --json`")
+        raise typer.BadParameter(
+            "no export is JSON. End OUT in .pftrace, .csv or .parquet, or see `report --json`"
+        )
     from profiling_daemon.cli import export
 
-    by_suffix = {".csv": Format.CSV, ".parquet": Format.PARQUET}.get(output.suffix.lower(), Format.PERFETTO)
+    by_suffix = {".csv": Format.CSV, ".parquet": Format.PARQUET}.get(
+        output.suffix.lower(), Format.PERFETTO
+    )
     export.export(file, output, format or by_suffix, force)
 
 
@@ -256,9 +300,15 @@ def dump(file: Capture) -> None:
 def metrics(
     listen: Annotated[
         Address,
-        typer.Option(parser=checked(Address.parse_endpoint), metavar="HOST:PORT", help="Where Prometheus scrapes."),
+        typer.Option(
+            parser=checked(Address.parse_endpoint),
+            metavar="HOST:PORT",
+            help="Where Prometheus scrapes.",
+        ),
     ] = default("127.0.0.1:9464"),
-    linger: Annotated[float, duration_option("How long a departed runtime's totals stay.")] = default("5m"),
+    linger: Annotated[
+        float, duration_option("How long a departed runtime's totals stay.")
+    ] = default("5m"),
     connect: Connect = None,
     tls: Tls = None,
 ) -> None:
@@ -273,20 +323,32 @@ def metrics(
 
 @app.command()
 def certs(
-    directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where the files go. Its authority is reused.")],
+    directory: Annotated[
+        Path, typer.Argument(metavar="DIR", help="Where the files go. Its authority is reused.")
+    ],
     host: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="A name or IP address by which clients reach one daemon; repeatable."),
+        typer.Option(
+            metavar="NAME",
+            help="A name or IP address by which clients reach one daemon; repeatable.",
+        ),
     ] = None,
     client: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Make a client's certificate. The first run makes `client`.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Make a client's certificate. The first run makes `client`."
+        ),
     ] = None,
-    days: Annotated[int, typer.Option(min=1, max=3650, metavar="N", help="How long they are valid.")] = 825,
+    days: Annotated[
+        int, typer.Option(min=1, max=3650, metavar="N", help="How long they are valid.")
+    ] = 825,
     force: Force = False,
 ) -> None:
     """Make the certificates for tls: addresses."""
     if not host and not client:
-        raise typer.BadParameter("give --host for a daemon's certificate, or --client for a client's")
+        raise typer.BadParameter(
+            "give --host for a daemon's certificate, or --client for a client's"
+        )
     from profiling_daemon.cli import certs
 
     certs.certs(directory, host or [], client, days, force)
@@ -296,7 +358,10 @@ def certs(
 def demo(
     duration: Annotated[float, duration_option("How long the pipeline runs.")] = default("5s"),
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="DIR", help="For the files. By default a temporary one.")
+        Path | None,
+        typer.Option(
+            "-o", "--output", metavar="DIR", help="For the files. By default a temporary one."
+        ),
     ] = None,
     force: Force = False,
 ) -> None:

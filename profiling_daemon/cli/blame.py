@@ -6,7 +6,14 @@ from collections.abc import Collection
 from profiling_daemon.analysis.report import Document
 from protocol.extension import RuntimeInfo
 
-_FROM_OUTSIDE = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGKILL, signal.SIGPIPE}
+_FROM_OUTSIDE = {
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGKILL,
+    signal.SIGPIPE,
+}
 _WHILE_LOADING = (
     "No inference finished, so a network probably did not load: with a timeline on, "
     "that happens from about 500 layers, or if a layer's name is not ASCII"
@@ -22,7 +29,11 @@ def blame_timeline(status: int, runtimes: Collection[RuntimeInfo], report: Docum
     """The lines to tell the user, if any. `status` is as a shell gives it; `runtimes` had their timelines on."""
     if status == 0 or status - 128 in _FROM_OUTSIDE:
         return []
-    at_risk = {info.pid for info in runtimes if info.activated and info.software.lower().startswith("armnn")}
+    at_risk = {
+        info.pid
+        for info in runtimes
+        if info.activated and info.software.lower().startswith("armnn")
+    }
     if not at_risk:
         return []
     inferred = {
@@ -32,4 +43,8 @@ def blame_timeline(status: int, runtimes: Collection[RuntimeInfo], report: Docum
         if network["inferences"]["count"]
     }
     cause = _WHILE_RUNNING if at_risk <= inferred else _WHILE_LOADING
-    return ["the program failed while `run` had Arm NN's timeline on, which may be why.", f"{cause}.", _WAY_OUT]
+    return [
+        "the program failed while `run` had Arm NN's timeline on, which may be why.",
+        f"{cause}.",
+        _WAY_OUT,
+    ]

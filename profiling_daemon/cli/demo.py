@@ -28,10 +28,16 @@ def demo(duration: float, output: Path | None, force: bool) -> None:
     capture, trace = directory / "demo.capture", directory / "demo.pftrace"
     for path in (capture, trace):
         check_free(path, force)
-    print("A Python camera pipeline is running. These are its counters and the machine's, live from the daemon:\n")
+    print(
+        "A Python camera pipeline is running. These are its counters and the machine's, live from the daemon:\n"
+    )
     with tempfile.TemporaryDirectory(prefix="profiling-daemon-") as sockets:
-        clients, runtimes = (Address("unix", f"{sockets}/{name}") for name in ("clients", "runtimes"))
-        loop.run(_film(Recorder(capture, True, clients, None, Scope()), clients, runtimes, duration))
+        clients, runtimes = (
+            Address("unix", f"{sockets}/{name}") for name in ("clients", "runtimes")
+        )
+        loop.run(
+            _film(Recorder(capture, True, clients, None, Scope()), clients, runtimes, duration)
+        )
     print("\nWhere its time went:\n")
     report.show(document(report.read(capture)), counters=False)
     sys.stdout.flush()
@@ -40,28 +46,41 @@ def demo(duration: float, output: Path | None, force: bool) -> None:
 
 
 async def _film(recorder: Recorder, clients: Address, runtimes: Address, duration: float) -> None:
-    link = recorder.link
-    daemon = await open_or_start(link, clients, runtimes)
+    connection = recorder.connection
+    daemon = await open_or_start(connection, clients, runtimes)
     try:
         async with recorder:
             await _watch_pipeline(recorder, runtimes, duration)
     finally:
         if daemon:
-            await asyncio.to_thread(daemon.wait)  # it leaves with its last client, and so does its keeper
+            await asyncio.to_thread(
+                daemon.wait
+            )  # it leaves with its last client, and so does its keeper
 
 
 async def _watch_pipeline(recorder: Recorder, runtimes: Address, duration: float) -> None:
-    board = Board(recorder.link) if sys.stdout.isatty() else None
-    show = board.show if board else line_printer(recorder.link, as_json=False)
+    board = Board(recorder.connection) if sys.stdout.isatty() else None
+    show = board.show if board else line_printer(recorder.connection, as_json=False)
     await recorder.begin(_COUNTERS, 0.25 if board else 1, activate=False)
-    command = [sys.executable, "-P", "-m", "profiling_daemon.cli.pipeline", str(runtimes), str(duration)]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "profiling_daemon.cli.pipeline",
+        str(runtimes),
+        str(duration),
+    ]
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # its idle threads would spin
-    program = await asyncio.create_subprocess_exec(*command, env=environment, start_new_session=True)
+    program = await asyncio.create_subprocess_exec(
+        *command, env=environment, start_new_session=True
+    )
     ended = asyncio.Event()
     waiting = asyncio.create_task(program.wait())
     waiting.add_done_callback(lambda _: ended.set())
     try:
-        await loop.until(asyncio.Event(), lambda: recorder.follow(ended, show), *([board.draw] if board else []))
+        await loop.until(
+            asyncio.Event(), lambda: recorder.follow(ended, show), *([board.draw] if board else [])
+        )
     finally:
         if program.returncode is None:
             program.kill()

@@ -17,7 +17,11 @@ _INCONCLUSIVE = (
     "warning: a median grew past the threshold, but the runs are too short or too noisy to show that this is real. "
     "Record longer ones, on a quiet machine"
 )
-_VERDICTS = {"same": "within noise", "unjudged": "too few to judge", "unnamed": "not among the other's named layers"}
+_VERDICTS = {
+    "same": "within noise",
+    "unjudged": "too few to judge",
+    "unnamed": "not among the other's named layers",
+}
 
 
 def diff(old: Path, new: Path, threshold: float | None, as_json: bool) -> int:
@@ -32,7 +36,9 @@ def diff(old: Path, new: Path, threshold: float | None, as_json: bool) -> int:
     else:
         _show(result)
     if threshold is not None and not result["judged"]:  # a gate that cannot fail must not pass
-        raise ProfilingError(f"nothing could be judged: that takes {FEWEST_EXECUTIONS} inferences of a network in both")
+        raise ProfilingError(
+            f"nothing could be judged: that takes {FEWEST_EXECUTIONS} inferences of a network in both"
+        )
     if result["inconclusive"] and not result["regression"]:
         say(_INCONCLUSIVE)
     return REGRESSION if result["regression"] else 0
@@ -44,8 +50,15 @@ def _show(result: Document) -> None:
         out.print(cell(f"{network['process']}, {network['title']}", "bold"))
         namesakes = Counter(layer["name"] for layer in network["layers"])
         rows = [{**network["inferences"], "name": "(whole inference)"}]
-        rows += [{**layer, "name": _title(layer, namesakes[layer["name"]] > 1)} for layer in network["layers"]]
-        out.print(table(["Layer", ">Old p50", ">New p50", ">Change", ">Noise", "Verdict"], map(_row, rows)))
+        rows += [
+            {**layer, "name": _title(layer, namesakes[layer["name"]] > 1)}
+            for layer in network["layers"]
+        ]
+        out.print(
+            table(
+                ["Layer", ">Old p50", ">New p50", ">Change", ">Noise", "Verdict"], map(_row, rows)
+            )
+        )
         out.line()
 
 
@@ -58,10 +71,17 @@ def _title(layer: Document, has_namesakes: bool) -> str:
 
 
 def _row(row: Document) -> list[object]:
-    old, new = ("" if row[key] is None else format_duration(row[key]) for key in ("old_p50_ns", "new_p50_ns"))
+    old, new = (
+        "" if row[key] is None else format_duration(row[key])
+        for key in ("old_p50_ns", "new_p50_ns")
+    )
     change = "" if row["change"] is None else f"{row['change']:+.1%}"
     noise = "" if row["noise_ns"] is None else f"±{format_duration(row['noise_ns'])}"
     verdict: object = _VERDICTS.get(row["status"], row["status"])
     if row["regression"] or row["inconclusive"]:
-        verdict = cell("REGRESSION", "bold red") if row["regression"] else cell(f"INCONCLUSIVE: {verdict}", "yellow")
+        verdict = (
+            cell("REGRESSION", "bold red")
+            if row["regression"]
+            else cell(f"INCONCLUSIVE: {verdict}", "yellow")
+        )
     return [row["name"], old, new, change, noise, verdict]

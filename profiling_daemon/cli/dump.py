@@ -25,7 +25,13 @@ class _Timeline:
     names: dict[int, str] = field(default_factory=dict)
 
     def name(self, guid: int) -> str:
-        return repr(self.names[guid]) if guid in self.names else f"{guid:#x}" if guid & t.STATIC else str(guid)
+        return (
+            repr(self.names[guid])
+            if guid in self.names
+            else f"{guid:#x}"
+            if guid & t.STATIC
+            else str(guid)
+        )
 
     def lines(self, body: bytes) -> Iterator[str]:
         size = self.thread_id_size or t.guess_thread_id_size(body, self.order) or 8
@@ -48,7 +54,9 @@ class _Timeline:
                 return f"event class {guid:#x} {self.name(name)}"
             case t.Relationship(link, guid, head, tail, attribute):
                 ends = f"{self.name(head)} -> {self.name(tail)}"
-                return f"{link.name.lower()} link {self.name(guid)}: {ends} as {self.name(attribute)}"
+                return (
+                    f"{link.name.lower()} link {self.name(guid)}: {ends} as {self.name(attribute)}"
+                )
             case t.Event(timestamp, thread, guid):
                 return f"event {guid} at {timestamp} ns on thread {thread}"
 
@@ -80,7 +88,9 @@ class _Listing:
                 self._timelines[0].order = self.host.order
                 yield f"Metadata: {packet.process!r}, pid {packet.pid}, {packet.info!r}, {packet.software!r}"
             case p.CounterDirectory():
-                self._counters = {uid: counter.name for counter in packet.counters for uid in counter.uids}
+                self._counters = {
+                    uid: counter.name for counter in packet.counters for uid in counter.uids
+                }
                 yield "CounterDirectory"
                 yield from map(repr, (*packet.devices, *packet.counter_sets))
                 for category in packet.categories:
@@ -90,7 +100,10 @@ class _Listing:
                         yield f"{uids} {category.name}/{c.name}: {kind}"
             case p.PeriodicCapture(timestamp, values):
                 yield f"PeriodicCapture at {timestamp} ns"
-                yield from (f"{uid} {self._counters.get(uid, '(undeclared)')} = {value}" for uid, value in values)
+                yield from (
+                    f"{uid} {self._counters.get(uid, '(undeclared)')} = {value}"
+                    for uid, value in values
+                )
             case p.TimelineDirectory():
                 self._timelines[self._source].thread_id_size = packet.thread_id_size
                 yield f"TimelineDirectory: {packet.thread_id_size}-byte thread ids"

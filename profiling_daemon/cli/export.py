@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from profiling_daemon.analysis.analyzer import Analyzer, Finding
 from profiling_daemon.analysis.findings import Loss
+from profiling_daemon.analysis.pipe.analyzer import Analyzer, Finding
 from profiling_daemon.cli.output import created
 from profiling_daemon.cli.tables import reading
 from profiling_daemon.cli.text import say
@@ -15,11 +15,11 @@ _MAX_WARNINGS = 20
 
 def export(path: Path, output: Path, format: str, force: bool) -> None:
     if format == "perfetto":
-        from profiling_daemon.analysis.trace import write_perfetto as write
+        from profiling_daemon.exports.trace import write_perfetto as write
     elif format == "csv":
-        from profiling_daemon.analysis.flat import write_csv as write
+        from profiling_daemon.exports.table import write_csv as write
     else:
-        from profiling_daemon.analysis.flat import write_parquet as write
+        from profiling_daemon.exports.table import write_parquet as write
     causes: dict[str, None] = {}
 
     def noting_losses(findings: Iterable[Finding]) -> Iterator[Finding]:
@@ -32,4 +32,6 @@ def export(path: Path, output: Path, format: str, force: bool) -> None:
         write(noting_losses(Analyzer().read(read_events(path, progress))), file)
     for cause in causes:
         say(f"warning: {cause}")
-    say(f"wrote {output}" + ("; open it at https://ui.perfetto.dev" if format == "perfetto" else ""))
+    say(
+        f"wrote {output}" + ("; open it at https://ui.perfetto.dev" if format == "perfetto" else "")
+    )

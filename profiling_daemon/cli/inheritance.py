@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import Self
 
 _SETTABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-_IGNORED_BY_PYTHON = {signal.SIGPIPE, signal.SIGXFSZ}  # at start-up, with no record of what they were
+_IGNORED_BY_PYTHON = {
+    signal.SIGPIPE,
+    signal.SIGXFSZ,
+}  # at start-up, with no record of what they were
 _SHELLS = {"sh", "ash", "bash", "busybox", "dash", "ksh", "mksh", "zsh"}
 
 
@@ -20,7 +23,9 @@ class Inheritance:
     @classmethod
     def read(cls) -> Self:
         """Call this before any handler is set for an ignored signal."""
-        ignored: set[int] = {number for number in _SETTABLE if signal.getsignal(number) == signal.SIG_IGN}
+        ignored: set[int] = {
+            number for number in _SETTABLE if signal.getsignal(number) == signal.SIG_IGN
+        }
         ignored -= _IGNORED_BY_PYTHON - _ignored_by_parent_shell()
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
         return cls(ignored, set(blocked), _original_environment())

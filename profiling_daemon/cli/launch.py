@@ -18,7 +18,7 @@ from profiling_daemon.address import (
     user_address,
 )
 from profiling_daemon.cli.text import say
-from profiling_daemon.client.link import Link
+from profiling_daemon.client.connection import DaemonConnection
 from profiling_daemon.client.recorder import Recorder
 from profiling_daemon.daemon.keeper import control_name
 from profiling_daemon.errors import DaemonUnavailableError, NoDaemonError, ProfilingError
@@ -46,13 +46,15 @@ async def reach_daemon(
 
     recorder = recorder_for(address)
     try:
-        await open_or_start(recorder.link, address or user_address(), runtimes)
+        await open_or_start(recorder.connection, address or user_address(), runtimes)
     except (CannotStartError, DaemonUnavailableError) as error:
-        if address and isinstance(error, DaemonUnavailableError):  # the user asked for that very daemon
+        if address and isinstance(
+            error, DaemonUnavailableError
+        ):  # the user asked for that very daemon
             raise
         obstacle = error
     else:
-        served = (await recorder.link.status())["runtime_sockets"]
+        served = (await recorder.connection.status())["runtime_sockets"]
         leads_there = runtimes != ARMNN_ADDRESS or str(runtimes) in served
         return recorder, {} if leads_there else {RUNTIME_VARIABLE: served[0]}
 
@@ -60,36 +62,43 @@ async def reach_daemon(
     variables = {CLIENT_VARIABLE: str(clients)}
     recorder = recorder_for(clients)
     try:
-        await open_or_start(recorder.link, clients, runtimes, attempts=1)
+        await open_or_start(recorder.connection, clients, runtimes, attempts=1)
     except CannotStartError:
         runtimes = Address("unix", f"{scratch}/runtimes")
         variables[RUNTIME_VARIABLE] = str(runtimes)
-        await open_or_start(recorder.link, clients, runtimes, attempts=1)
+        await open_or_start(recorder.connection, clients, runtimes, attempts=1)
         say(f"warning: Arm NN programs will not be seen, only Python programs: {obstacle}")
     return recorder, variables
 
 
 async def open_or_start(
-    link: Link, address: Address, runtime_socket: Address, attempts: int = _ATTEMPTS
+    connection: DaemonConnection,
+    address: Address,
+    runtime_socket: Address,
+    attempts: int = _ATTEMPTS,
 ) -> subprocess.Popen[bytes] | None:
-    """Opens the link, and returns the daemon if it had to be started."""
+    """Opens the connection, and returns the daemon if it had to be started."""
     daemon = None
     with tempfile.TemporaryFile() as log:
         while True:
             try:
-                await link.open()
+                await connection.open()
                 return daemon
             except NoDaemonError:
                 if address.scheme != "unix":
                     raise
             except DaemonUnavailableError:
                 attempts -= 1
-                if not link.hung_up or attempts <= 0:
+                if not connection.hung_up or attempts <= 0:
                     raise
             if daemon is None or daemon.poll() is not None:
                 is_taken = _belongs_to_another(runtime_socket)
                 if attempts <= 0:
-                    cause = f"someone else has {runtime_socket} (`ss -xlp` names them)" if is_taken else _last_line(log)
+                    cause = (
+                        f"someone else has {runtime_socket} (`ss -xlp` names them)"
+                        if is_taken
+                        else _last_line(log)
+                    )
                     raise CannotStartError(f"cannot start a daemon: {cause}")
                 attempts -= 1
                 daemon = None if is_taken else _start(address, runtime_socket, log)
@@ -99,7 +108,9 @@ async def open_or_start(
 def _start(address: Address, runtime_socket: Address, log: IO[bytes]) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", "profiling_daemon", "serve", "--until-idle"]
     command += ["--listen", str(address), "--runtime-socket", str(runtime_socket)]
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+    return subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+    )
 
 
 def _last_line(log: IO[bytes]) -> str:
@@ -112,7 +123,10 @@ def _belongs_to_another(address: Address) -> bool:
     """Whether something other than this user's keeper listens there. Its owner notices nothing."""
     if address.path and not os.path.exists(address.path):
         return False
-    rows = (line.split(maxsplit=7) for line in Path("/proc/net/unix").read_text(errors="replace").split("\n"))
+    rows = (
+        line.split(maxsplit=7)
+        for line in Path("/proc/net/unix").read_text(errors="replace").split("\n")
+    )
     listening = {row[7] for row in rows if len(row) == 8 and row[3] == _LISTENING}
 
     def listens(name: str) -> bool:

@@ -38,7 +38,9 @@ def run(command: Coroutine[Any, Any, T], signals: list[signal.Signals] | None = 
                 signal.signal(number, handler)
 
 
-def stop_event(duration: float | None = None, signalled: asyncio.Event | None = None) -> asyncio.Event:
+def stop_event(
+    duration: float | None = None, signalled: asyncio.Event | None = None
+) -> asyncio.Event:
     """From now on, a signal or the end of the duration sets this event. Only a signal sets `signalled`."""
     stop = asyncio.Event()
     loop = asyncio.get_running_loop()

@@ -10,13 +10,13 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from profiling_daemon.address import Address
-from profiling_daemon.analysis.analyzer import Analyzer
-from profiling_daemon.analysis.metrics import Metrics
+from profiling_daemon.analysis.pipe.analyzer import Analyzer
 from profiling_daemon.cli import loop
 from profiling_daemon.cli.notices import notice
 from profiling_daemon.cli.text import say
-from profiling_daemon.client.link import Link
+from profiling_daemon.client.connection import DaemonConnection
 from profiling_daemon.errors import DaemonUnavailableError, ProfilingError
+from profiling_daemon.exports.prometheus import Metrics
 from protocol.extension import FollowTimelines, Gap
 
 _PERIOD = 1.0
@@ -25,8 +25,10 @@ _PERIOD = 1.0
 class _Exporter(Collector):
     """The status has a connection of its own. On a slow link it would wait for minutes behind the timelines."""
 
-    def __init__(self, link: Link, status_link: Link, linger: float) -> None:
-        self._link = link
+    def __init__(
+        self, connection: DaemonConnection, status_link: DaemonConnection, linger: float
+    ) -> None:
+        self._connection = connection
         self._status_link = status_link
         self._analyzer = Analyzer()
         self._metrics = Metrics(linger)
@@ -38,13 +40,15 @@ class _Exporter(Collector):
         return asyncio.run_coroutine_threadsafe(self._families(), self._loop).result()
 
     async def read(self) -> None:
-        async for event in self._link:
+        async for event in self._connection:
             for finding in self._analyzer.feed(event):
                 self._metrics.add(finding, time.monotonic())
             if isinstance(event, Gap) and not event.runtime:
                 self._status = None
                 self._metrics.forget_levels()
-            if (message := notice(self._link, event)) and not (isinstance(event, Gap) and event.runtime):
+            if (message := notice(self._connection, event)) and not (
+                isinstance(event, Gap) and event.runtime
+            ):
                 say(message)
 
     async def refresh(self) -> None:
@@ -53,11 +57,13 @@ class _Exporter(Collector):
             self._metrics.add(finding, now)
         self._metrics.expire(now)
         try:
-            self._status = await self._status_link.status() if self._link.connected else None
+            self._status = await self._status_link.status() if self._connection.connected else None
         except DaemonUnavailableError:
             self._status = None
         if self._status:
-            self._status["clients"].pop()  # only their number is shown, and our two connections are one client
+            self._status[
+                "clients"
+            ].pop()  # only their number is shown, and our two connections are one client
 
     async def keep_fresh(self) -> None:
         while True:
@@ -69,18 +75,26 @@ class _Exporter(Collector):
 
 
 async def serve(listen: Address, linger: float, address: Address | None, tls: Path | None) -> None:
-    async with Link(address, tls) as link, Link(link.address, tls) as status_link:
-        exporter = _Exporter(link, status_link, linger)
+    async with (
+        DaemonConnection(address, tls) as connection,
+        DaemonConnection(connection.address, tls) as status_link,
+    ):
+        exporter = _Exporter(connection, status_link, linger)
         registry = CollectorRegistry()
         registry.register(exporter)
-        link.subscribe(FollowTimelines())
-        link.watch((), _PERIOD)
+        connection.subscribe(FollowTimelines())
+        connection.watch((), _PERIOD)
         await exporter.refresh()
         try:
             server, _ = start_http_server(listen.port, listen.location, registry)
         except (OSError, UnicodeError) as error:
             place = str(listen).removeprefix("tcp:")
-            raise ProfilingError(f"cannot listen on {place}: {error}. Choose another with --listen") from None
-        stop, place = loop.stop_event(), str(Address("tcp", listen.location, server.server_port)).removeprefix("tcp:")
+            raise ProfilingError(
+                f"cannot listen on {place}: {error}. Choose another with --listen"
+            ) from None
+        stop, place = (
+            loop.stop_event(),
+            str(Address("tcp", listen.location, server.server_port)).removeprefix("tcp:"),
+        )
         say(f"serving http://{place}/metrics")
         await loop.until(stop, exporter.read, exporter.keep_fresh)

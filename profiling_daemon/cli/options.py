@@ -30,7 +30,9 @@ def duration_option(help: str) -> Any:
 
 
 def address_option(*names: str, help: str, envvar: str | None = None) -> Any:
-    return typer.Option(*names, parser=checked(Address.parse), metavar="ADDRESS", help=help, envvar=envvar)
+    return typer.Option(
+        *names, parser=checked(Address.parse), metavar="ADDRESS", help=help, envvar=envvar
+    )
 
 
 def _period(text: str) -> float:
@@ -48,15 +50,25 @@ Connect = Annotated[
     ),
 ]
 Tls = Annotated[
-    Path | None, typer.Option(metavar="DIR", envvar=TLS_VARIABLE, help="The client's certificates, from `certs`.")
+    Path | None,
+    typer.Option(
+        metavar="DIR", envvar=TLS_VARIABLE, help="The client's certificates, from `certs`."
+    ),
 ]
 Period = Annotated[
-    float, typer.Option(parser=checked(_period), metavar="DURATION", help="Time between samples, such as 10ms or 2s.")
+    float,
+    typer.Option(
+        parser=checked(_period),
+        metavar="DURATION",
+        help="Time between samples, such as 10ms or 2s.",
+    ),
 ]
 Duration = Annotated[float | None, duration_option("Stop after this long, such as 30s or 5m.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite the output if it exists.")]
-Capture = Annotated[Path, typer.Argument(metavar="FILE", help="A capture from `record`, `run` or Arm NN itself.")]
+Capture = Annotated[
+    Path, typer.Argument(metavar="FILE", help="A capture from `record`, `run` or Arm NN itself.")
+]
 
 
 def default(text: str) -> Any:

@@ -20,7 +20,9 @@ def film(runtime: Runtime, seconds: float) -> None:
 
     def classify(image: NDArray[np.float64]) -> int:
         with runtime.span("conv"):
-            features = np.tensordot(sliding_window_view(image, (3, 3), axis=(0, 1)), filters, axes=3)
+            features = np.tensordot(
+                sliding_window_view(image, (3, 3), axis=(0, 1)), filters, axes=3
+            )
         with runtime.span("relu"):
             features = np.maximum(features, 0)
         with runtime.span("pool"):

@@ -20,7 +20,9 @@ from profiling_daemon.errors import ProfilingError
 STOPPING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 PASSED_ON = STOPPING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
 
-_SETTLING_SECONDS = 0.05  # `timeout` and systemd signal us first, and the other processes a moment later
+_SETTLING_SECONDS = (
+    0.05  # `timeout` and systemd signal us first, and the other processes a moment later
+)
 _PR_SET_CHILD_SUBREAPER = 36
 _NOT_EXECUTABLE = 126  # as in a shell
 _NOT_FOUND = 127
@@ -49,12 +51,16 @@ def find(name: str) -> Path:
 class Program:
     """`variables` are added to the environment that it inherits."""
 
-    def __init__(self, command: list[str], inheritance: Inheritance, variables: dict[str, str]) -> None:
+    def __init__(
+        self, command: list[str], inheritance: Inheritance, variables: dict[str, str]
+    ) -> None:
         self.ended = asyncio.Event()
         self.told_to_stop = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._received: set[int] = set()
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # its orphans then stay our descendants
+        ctypes.CDLL(None).prctl(
+            _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0
+        )  # its orphans then stay our descendants
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             self._witness = _Witness()
@@ -70,8 +76,12 @@ class Program:
         """Once it has ended: its exit status, or minus the signal that ended it."""
         return self._process.returncode
 
-    def _start(self, command: list[str], inheritance: Inheritance, variables: dict[str, str]) -> None:
-        too_early = signal.sigpending() & PASSED_ON  # the witness may have these, though the program cannot
+    def _start(
+        self, command: list[str], inheritance: Inheritance, variables: dict[str, str]
+    ) -> None:
+        too_early = (
+            signal.sigpending() & PASSED_ON
+        )  # the witness may have these, though the program cannot
         try:
             self._process = subprocess.Popen(
                 command,
@@ -123,9 +133,19 @@ class _Witness:
 
     def __init__(self) -> None:
         self._seen: set[int] = set()
-        command = ["/proc/self/exe", "-I", "-S", "-c", _WITNESS]  # by a name that a `pkill` meant for us does not match
+        command = [
+            "/proc/self/exe",
+            "-I",
+            "-S",
+            "-c",
+            _WITNESS,
+        ]  # by a name that a `pkill` meant for us does not match
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, bufsize=0
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
         )
 
     def take(self, numbers: set[int]) -> set[int]:

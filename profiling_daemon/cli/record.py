@@ -5,7 +5,7 @@ import asyncio
 from profiling_daemon.cli import loop
 from profiling_daemon.cli.notices import mention_unmatched, notice
 from profiling_daemon.cli.text import say
-from profiling_daemon.client.events import Event
+from profiling_daemon.client.events import StreamEvent
 from profiling_daemon.client.recorder import Recorder
 from profiling_daemon.quantities import format_duration, format_size
 
@@ -18,10 +18,10 @@ async def record(
     pid: int | None,
     duration: float | None,
 ) -> None:
-    link = recorder.link
+    connection = recorder.connection
 
-    def tell(event: Event) -> None:
-        if message := notice(link, event):
+    def tell(event: StreamEvent) -> None:
+        if message := notice(connection, event):
             say(message)
 
     async with recorder:
@@ -30,9 +30,11 @@ async def record(
         await loop.until(stop, lambda: recorder.begin(patterns, period, timeline))
         if duration:
             asyncio.get_running_loop().call_later(duration, stop.set)
-        mention_unmatched(link, patterns, say)
-        if pid and not link.decoder.runtimes:
-            say(f"no runtime of pid {pid} is connected yet; waiting for one. `profiling-daemon status` lists them")
+        mention_unmatched(connection, patterns, say)
+        if pid and not connection.decoder.runtimes:
+            say(
+                f"no runtime of pid {pid} is connected yet; waiting for one. `profiling-daemon status` lists them"
+            )
         say(f"recording to {recorder.writer.path}" + ("" if duration else "; Ctrl-C stops"))
         await recorder.follow(stop, tell, hurry=signalled)
     say(_saved(recorder))
@@ -49,7 +51,7 @@ async def past(recorder: Recorder, seconds: float) -> list[str]:
         end = await recorder.replay(seconds)
     messages = [_saved(recorder)]
     if not end.timeline_bytes:
-        whose = f" of pid {pid}" if (pid := recorder.link.scope.pid) else ""
+        whose = f" of pid {pid}" if (pid := recorder.connection.scope.pid) else ""
         messages.append(
             f"no timeline{whose} flowed in the last {format_duration(seconds * 1e9)}. "
             "Turn one on with `record --timeline` or `top`, "

@@ -6,12 +6,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from profiling_daemon.analysis import tabulate
 from profiling_daemon.analysis.report import Document, document, summarize
 from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.cli.output import created
 from profiling_daemon.cli.tables import cell, console, reading, table
 from profiling_daemon.cli.text import say
+from profiling_daemon.exports import tabulate
 
 _WIDE = 100  # columns, from which bars are drawn longer
 
@@ -23,7 +23,7 @@ def read(path: Path) -> Summary:
 
 def report(path: Path, as_json: bool, html: Path | None, force: bool) -> None:
     if html:
-        from profiling_daemon.analysis.page import render
+        from profiling_daemon.exports.page import render
 
         with created(html, force, path) as file:
             summary = read(path)
@@ -48,7 +48,12 @@ def warn_of_losses(result: Document, prefix: str = "") -> None:
 def show(result: Document, counters: bool = True) -> None:
     out = console()
     for runtime in result["runtimes"]:
-        out.print(cell(f"{runtime['process']} ({tabulate.runtime_details(runtime, result)})", "bold underline"))
+        out.print(
+            cell(
+                f"{runtime['process']} ({tabulate.runtime_details(runtime, result)})",
+                "bold underline",
+            )
+        )
         if line := tabulate.runtime_line(runtime):
             out.print(line)
         out.line()
@@ -69,11 +74,16 @@ def show(result: Document, counters: bool = True) -> None:
 def _print(out: Console, grid: tabulate.Grid) -> None:
     if grid.rows:
         width = 0 if out.options.ascii_only else 16 if out.width >= _WIDE else 5
-        rows = ([share_bar(c, width) if isinstance(c, tabulate.Share) else c for c in row] for row in grid.rows)
+        rows = (
+            [share_bar(c, width) if isinstance(c, tabulate.Share) else c for c in row]
+            for row in grid.rows
+        )
         out.print(table(grid.headers, rows))
         out.line()
 
 
 def share_bar(share: tabulate.Share, width: int) -> Text:
     whole, eighths = divmod(round(share.fraction * width * 8), 8)
-    return Text.assemble((("█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()).ljust(width), "blue"), f"{share!s:>6}")
+    return Text.assemble(
+        (("█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()).ljust(width), "blue"), f"{share!s:>6}"
+    )

@@ -17,7 +17,7 @@ from profiling_daemon.cli.notices import notice
 from profiling_daemon.cli.output import check_not_input
 from profiling_daemon.cli.program import PASSED_ON, NotStartedError, Program, find
 from profiling_daemon.cli.text import say, silence_stdout
-from profiling_daemon.client.events import Event
+from profiling_daemon.client.events import StreamEvent
 from profiling_daemon.client.recorder import Recorder
 from profiling_daemon.errors import CaptureError
 from protocol.extension import Refusal, RuntimeInfo, Scope
@@ -55,7 +55,9 @@ class _Outcome:
 def run(request: Request) -> int:
     """Returns the program's exit status, as a shell would give it."""
     inheritance = Inheritance.read()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # while it is ignored, Linux discards exit statuses
+    signal.signal(
+        signal.SIGCHLD, signal.SIG_DFL
+    )  # while it is ignored, Linux discards exit statuses
     signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
     abandoning = [number for number in loop.stop_signals() if number not in inheritance.ignored]
     try:
@@ -85,17 +87,19 @@ async def _record(request: Request, inheritance: Inheritance, scratch: Path) -> 
     token = secrets.token_hex(8)
     scope = Scope(os.getpid(), descendants=True, run_token=token)
     recorder, variables = await reach_daemon(
-        lambda address: Recorder(path, request.force, address, request.tls, scope), request.address, scratch
+        lambda address: Recorder(path, request.force, address, request.tls, scope),
+        request.address,
+        scratch,
     )
     variables[RUN_VARIABLE] = " ".join([*os.environ.get(RUN_VARIABLE, "").split(), token])
     if request.timeline:
         variables[TIMELINE_VARIABLE] = "1"
     timelines: dict[int, RuntimeInfo] = {}
 
-    def on_event(event: Event) -> None:
+    def on_event(event: StreamEvent) -> None:
         if isinstance(event, RuntimeInfo) and event.timeline:
             timelines[event.id] = event
-        message = notice(recorder.link, event)
+        message = notice(recorder.connection, event)
         if message and not isinstance(event, Refusal):  # the report has the refusals
             say(message)
 
@@ -105,12 +109,17 @@ async def _record(request: Request, inheritance: Inheritance, scratch: Path) -> 
             await recorder.begin((), _PERIOD, activate=request.timeline)
             program = Program(request.command, inheritance, variables)
             await recorder.follow(program.ended, on_event, hurry=program.told_to_stop)
-            for info in recorder.link.decoder.runtimes.values():
-                say(f"warning: {info.process} (pid {info.pid}) is still running, and is recorded no further")
+            for info in recorder.connection.decoder.runtimes.values():
+                say(
+                    f"warning: {info.process} (pid {info.pid}) is still running, and is recorded no further"
+                )
     except CaptureError as error:
         if program is None:
             raise
-        say(f"error: {error}" + ("" if program.ended.is_set() else ". The program runs on, unrecorded"))
+        say(
+            f"error: {error}"
+            + ("" if program.ended.is_set() else ". The program runs on, unrecorded")
+        )
     finally:
         if program is None:
             recorder.writer.discard()

@@ -28,7 +28,8 @@ def serve(flags: Flags) -> None:
     settings = dataclasses.replace(
         settings,
         listen=tuple(map(Address.parse, flags.get("listen", ()))) or settings.listen,
-        runtime_sockets=tuple(map(Address.parse, flags.get("runtime_socket", ()))) or settings.runtime_sockets,
+        runtime_sockets=tuple(map(Address.parse, flags.get("runtime_socket", ())))
+        or settings.runtime_sockets,
         tls=Path(flags["tls"]) if "tls" in flags else settings.tls,
         counters_with_timeline=flags.get("counters_with_timeline", settings.counters_with_timeline),
     )

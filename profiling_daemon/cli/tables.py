@@ -22,11 +22,18 @@ class _Console(Console):
 
 
 def console() -> Console:
-    return _Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
+    return _Console(
+        markup=False,
+        emoji=False,
+        highlight=False,
+        width=None if sys.stdout.isatty() else _PIPED_WIDTH,
+    )
 
 
 def cell(value: object, style: str = "") -> Text:
-    return value if isinstance(value, Text) else Text("" if value is None else printable(value), style)
+    return (
+        value if isinstance(value, Text) else Text("" if value is None else printable(value), style)
+    )
 
 
 def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
@@ -34,7 +41,12 @@ def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     result = Table(box=None, pad_edge=False, header_style="bold")
     for header in headers:
         figures = header.startswith(">")
-        result.add_column(header.lstrip(">"), justify="right" if figures else "left", no_wrap=figures, overflow="fold")
+        result.add_column(
+            header.lstrip(">"),
+            justify="right" if figures else "left",
+            no_wrap=figures,
+            overflow="fold",
+        )
     for row in rows:
         result.add_row(*map(cell, row))
     return result
@@ -46,9 +58,22 @@ def reading(path: Path) -> Iterator[Callable[[int], None]]:
     if not sys.stderr.isatty() or not path.is_file() or path.stat().st_size < 1 << 20:
         yield lambda _: None
         return
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+    from rich.progress import (
+        BarColumn,
+        Progress,
+        TaskProgressColumn,
+        TextColumn,
+        TimeRemainingColumn,
+    )
 
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+    )
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as progress:
         task = progress.add_task(f"Reading {printable(path.name)}", total=path.stat().st_size)
         yield lambda position: progress.update(task, completed=position)

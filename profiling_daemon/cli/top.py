@@ -21,8 +21,8 @@ from profiling_daemon.cli import top_view as view
 from profiling_daemon.cli.record import past
 from profiling_daemon.cli.status import HOW_TO_CONNECT
 from profiling_daemon.cli.tables import cell
+from profiling_daemon.client.connection import DaemonConnection
 from profiling_daemon.client.events import Reconnected
-from profiling_daemon.client.link import Link
 from profiling_daemon.client.recorder import Recorder
 from profiling_daemon.errors import ProfilingError
 from profiling_daemon.quantities import format_duration, plural
@@ -35,7 +35,9 @@ _FIRST_TRENDS = ("CPU busy", "Memory used", "Temperature", "CPU pressure", "I/O 
 _ROWS_FOR_EACH_TREND = 6
 _MOST_RUNTIME_ROWS = 0.25  # of the screen
 _WARNING = "A timeline can crash Arm NN or fail inferences under 1 ms. Turn it on? y/n"
-_SHARED_PID = "Another program has the same pid, and would get a timeline too, so top leaves this one off."
+_SHARED_PID = (
+    "Another program has the same pid, and would get a timeline too, so top leaves this one off."
+)
 
 
 class Top(App[None]):
@@ -62,17 +64,21 @@ class Top(App[None]):
         Binding("n,escape", "cancel", show=False),
     ]
 
-    def __init__(self, link: Link, tls: Path | None, period: float) -> None:
+    def __init__(self, connection: DaemonConnection, tls: Path | None, period: float) -> None:
         super().__init__()
         self.period = period
         self.paused = False
-        self._link, self._tls = link, tls
+        self._connection, self._tls = connection, tls
         self._recent = Recent(time.monotonic())
         self._orders = itertools.cycle(view.ORDERS)
         self._order = next(self._orders)
-        self._filter = Input(placeholder="Part of a runtime's or a layer's name", id="filter", compact=True)
+        self._filter = Input(
+            placeholder="Part of a runtime's or a layer's name", id="filter", compact=True
+        )
         self._table: DataTable[Text] = DataTable(id="runtimes", cursor_type="row")
-        self._panels = {name: Static(id=name) for name in ("headline", "layers", "trends", "losses", "message")}
+        self._panels = {
+            name: Static(id=name) for name in ("headline", "layers", "trends", "losses", "message")
+        }
         self._listed: list[RecentRuntime] = []
         self._asked_about: tuple[int, int] | None = None
         self._activations: dict[tuple[int, int], Worker[None]] = {}  # by process
@@ -82,8 +88,8 @@ class Top(App[None]):
         yield from (headline, self._table, *others, self._filter, Footer())
 
     def on_mount(self) -> None:
-        self._link.subscribe(FollowTimelines())
-        self._link.watch((), self.period)
+        self._connection.subscribe(FollowTimelines())
+        self._connection.watch((), self.period)
         self._ticker = self.set_interval(max(self.period, _PERIODS[0]), self._tick)
         self._tell("")
         self.run_worker(self._read())
@@ -113,7 +119,7 @@ class Top(App[None]):
     def action_period(self, step: int) -> None:
         beyond = [period for period in _PERIODS[::step] if (period - self.period) * step > 0]
         self.period = beyond[0] if beyond else self.period
-        self._link.watch((), self.period)
+        self._connection.watch((), self.period)
         self._ticker.stop()
         self._ticker = self.set_interval(max(self.period, _PERIODS[0]), self._tick)
         self._draw()
@@ -132,7 +138,9 @@ class Top(App[None]):
             activation.cancel()
             self._tell("Its timeline goes off, unless something else wants it.")
         elif runtime.info.timeline:
-            self._tell("The program or another client turned its timeline on, so top leaves it alone.")
+            self._tell(
+                "The program or another client turned its timeline on, so top leaves it alone."
+            )
         elif not self._owns_pid(process_of(runtime.info)):
             self._tell(_SHARED_PID)
         else:
@@ -151,7 +159,7 @@ class Top(App[None]):
         self.on_input_submitted()
 
     async def _read(self) -> None:
-        async for event in self._link:
+        async for event in self._connection:
             self._recent.feed(event, time.monotonic())
             if isinstance(event, Reconnected) or (isinstance(event, Gap) and not event.runtime):
                 self._draw()
@@ -176,9 +184,11 @@ class Top(App[None]):
         """The daemon keeps a timeline on for as long as the client that asked for it stays."""
         pid, _ = process
         try:
-            async with Link(self._link.address, self._tls, Scope(pid)) as link:
-                link.subscribe(ActivateTimeline())
-                async for _ in link:
+            async with DaemonConnection(
+                self._connection.address, self._tls, Scope(pid)
+            ) as connection:
+                connection.subscribe(ActivateTimeline())
+                async for _ in connection:
                     pass
         except ProfilingError as error:
             del self._activations[process]
@@ -187,7 +197,9 @@ class Top(App[None]):
     async def _save(self) -> None:
         path = Path(time.strftime("top-%Y%m%d-%H%M%S.capture"))
         try:
-            messages = await past(Recorder(path, False, self._link.address, self._tls, Scope()), _SAVED_SECONDS)
+            messages = await past(
+                Recorder(path, False, self._connection.address, self._tls, Scope()), _SAVED_SECONDS
+            )
             self._tell("; ".join(messages))
         except ProfilingError as error:
             self._tell(str(error), "bold red")
@@ -202,7 +214,11 @@ class Top(App[None]):
         line.display = bool(message)
 
     def _chosen(self) -> RecentRuntime | None:
-        return self._listed[self._table.cursor_row] if self._table.cursor_row < len(self._listed) else None
+        return (
+            self._listed[self._table.cursor_row]
+            if self._table.cursor_row < len(self._listed)
+            else None
+        )
 
     def _matches(self, name: str | None) -> bool:
         return self._filter.value.casefold() in (name or "").casefold()
@@ -217,16 +233,27 @@ class Top(App[None]):
             self._draw_trends()
 
     def _draw_headline(self) -> None:
-        parts = [plural(len(self._recent.runtimes), "runtime"), f"every {format_duration(self.period * 1e9)}"]
+        parts = [
+            plural(len(self._recent.runtimes), "runtime"),
+            f"every {format_duration(self.period * 1e9)}",
+        ]
         parts += [f"by {self._order}", *([f"/{self._filter.value}"] if self._filter.value else [])]
-        state = " PAUSED " * self.paused + " DAEMON LOST, reconnecting " * (not self._link.connected)
+        state = " PAUSED " * self.paused + " DAEMON LOST, reconnecting " * (
+            not self._connection.connected
+        )
         line = Text.assemble(
-            (state, "bold white on red"), cell(f" {'  '.join(parts)}  "), cell(self._link.address, "dim")
+            (state, "bold white on red"),
+            cell(f" {'  '.join(parts)}  "),
+            cell(self._connection.address, "dim"),
         )
         self._panels["headline"].update(line)
         loss = self._recent.last_loss
         whose = f" in {loss.runtime.name}" if loss and loss.runtime else ""
-        summary = f"{plural(self._recent.gaps, 'gap')} so far. The last{whose}: {loss.cause}" if loss else ""
+        summary = (
+            f"{plural(self._recent.gaps, 'gap')} so far. The last{whose}: {loss.cause}"
+            if loss
+            else ""
+        )
         self._tell(summary, "red", "losses")
 
     def _draw_runtimes(self) -> None:
@@ -234,55 +261,74 @@ class Top(App[None]):
         listed = [
             runtime
             for runtime in self._recent.runtimes.values()
-            if self._matches(runtime.info.name) or any(self._matches(batch.row.name) for batch in runtime.batches)
+            if self._matches(runtime.info.name)
+            or any(self._matches(batch.row.name) for batch in runtime.batches)
         ]
         self._listed = sorted(listed, key=view.ORDERS[self._order])
         table.styles.max_height = 1 + max(2, int(self.size.height * _MOST_RUNTIME_ROWS))
         with table.prevent(DataTable.RowHighlighted):
             table.clear(columns=True)
             table.add_column(
-                "Runtime", width=max(8, self.size.width - 3 - sum(w + 2 for w in view.RUNTIME_COLUMNS.values()))
+                "Runtime",
+                width=max(
+                    8, self.size.width - 3 - sum(w + 2 for w in view.RUNTIME_COLUMNS.values())
+                ),
             )
             for header, width in view.RUNTIME_COLUMNS.items():
                 table.add_column(Text(header, justify="right"), width=width)
             for runtime in self._listed:
-                table.add_row(*view.runtime_cells(runtime, self._link.connected))
+                table.add_row(*view.runtime_cells(runtime, self._connection.connected))
             table.scroll_y = scroll
-            table.move_cursor(row=next((k for k, runtime in enumerate(self._listed) if runtime is chosen), 0))
+            table.move_cursor(
+                row=next((k for k, runtime in enumerate(self._listed) if runtime is chosen), 0)
+            )
 
     def _draw_layers(self) -> None:
         panel, runtime = self._panels["layers"], self._chosen()
         window = f"last {max(WINDOW_SECONDS, self.period):g} s"
         panel.border_title = cell(f"{runtime.info.name}, {window}") if runtime else None
-        if not self._link.connected:
+        if not self._connection.connected:
             panel.update("")
         elif runtime is None:
             empty = "Nothing matches the filter. Esc clears it." if self._recent.runtimes else ""
             panel.update(cell(empty or f"No program is connected. {HOW_TO_CONNECT}"))
         elif rows := runtime.rows():
-            shown = [row for row in rows if self._matches(runtime.info.name) or self._matches(row.row.name)]
+            shown = [
+                row
+                for row in rows
+                if self._matches(runtime.info.name) or self._matches(row.row.name)
+            ]
             panel.update(view.layer_table(rows, shown[: self.size.height]))
         elif runtime.asynchronous:
             panel.update(" Arm NN's asynchronous Execute times neither inferences nor layers.")
         elif runtime.info.timeline:
             panel.update(" Its timeline is on, but nothing has finished lately.")
         else:
-            panel.update(" Layers and latencies need a timeline. Press t to turn this runtime's on.")
+            panel.update(
+                " Layers and latencies need a timeline. Press t to turn this runtime's on."
+            )
 
     def _draw_trends(self) -> None:
         ranks = {name: rank for rank, name in enumerate(_FIRST_TRENDS)}
         trends = [trend for trend in self._recent.trends.values() if trend.points]
         trends.sort(key=lambda trend: ranks.get(trend.counter.name, len(ranks)))
         shown = trends[: self.size.height // _ROWS_FOR_EACH_TREND]
-        lines = [view.sparkline(t, view.ceiling(t, trends), self.size.width - 2, self._link.connected) for t in shown]
+        lines = [
+            view.sparkline(
+                t, view.ceiling(t, trends), self.size.width - 2, self._connection.connected
+            )
+            for t in shown
+        ]
         self._panels["trends"].update(Text("\n").join(lines))
 
 
 async def top(address: Address | None, tls: Path | None, period: float) -> None:
     if not all(os.isatty(fd) for fd in range(3)):
-        raise ProfilingError("top needs a terminal, on stderr too. Over ssh, add -t; for a pipe or a file, use `watch`")
-    async with Link(address, tls) as link:
-        stop, app = loop.stop_event(), Top(link, tls, period)
+        raise ProfilingError(
+            "top needs a terminal, on stderr too. Over ssh, add -t; for a pipe or a file, use `watch`"
+        )
+    async with DaemonConnection(address, tls) as connection:
+        stop, app = loop.stop_event(), Top(connection, tls, period)
         leaving = asyncio.create_task(stop.wait())
         leaving.add_done_callback(lambda _: app.exit())
         await app.run_async()

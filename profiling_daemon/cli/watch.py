@@ -13,8 +13,8 @@ from profiling_daemon.cli import loop
 from profiling_daemon.cli.notices import mention_unmatched, notice
 from profiling_daemon.cli.tables import cell, console, table
 from profiling_daemon.cli.text import printable, say
-from profiling_daemon.client.events import Counter, Event, Sample
-from profiling_daemon.client.link import Link
+from profiling_daemon.client.connection import DaemonConnection
+from profiling_daemon.client.events import Counter, Sample, StreamEvent
 from profiling_daemon.errors import DaemonUnavailableError
 from profiling_daemon.quantities import format_rate, format_value
 from protocol.extension import Gap, RuntimeLeft, SyncRequest
@@ -26,21 +26,21 @@ _DEPARTED_SECONDS = 5  # a runtime's last totals stay on the board this long
 class Board:
     """The latest value and the total of each counter."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, connection: DaemonConnection) -> None:
         from rich.live import Live
 
-        self._link = link
+        self._connection = connection
         self._rows: dict[Counter, tuple[Sample, float]] = {}
         self._departed: dict[int | None, float] = {}
         self._live = Live(console=console(), auto_refresh=False, redirect_stderr=False)
 
-    def show(self, event: Event) -> None:
+    def show(self, event: StreamEvent) -> None:
         if isinstance(event, Sample):
             _, total = self._rows.get(event.counter, (event, 0))
             self._rows[event.counter] = event, total + event.value
         elif isinstance(event, RuntimeLeft):
             self._departed[event.id] = time.monotonic()
-        elif message := notice(self._link, event):
+        elif message := notice(self._connection, event):
             self._live.console.print(cell(message, "yellow"))
 
     async def draw(self) -> None:
@@ -53,15 +53,34 @@ class Board:
                 self._update()
 
     def _update(self) -> None:
-        expired = {key for key, since in self._departed.items() if time.monotonic() - since > _DEPARTED_SECONDS}
-        self._rows = {counter: row for counter, row in self._rows.items() if counter.runtime_id not in expired}
+        expired = {
+            key
+            for key, since in self._departed.items()
+            if time.monotonic() - since > _DEPARTED_SECONDS
+        }
+        self._rows = {
+            counter: row for counter, row in self._rows.items() if counter.runtime_id not in expired
+        }
         self._departed = {key: since for key, since in self._departed.items() if key not in expired}
         rows = []
-        for counter in sorted(self._rows, key=lambda c: (c.runtime_id is None, c.runtime_id, c.category)):
+        for counter in sorted(
+            self._rows, key=lambda c: (c.runtime_id is None, c.runtime_id, c.category)
+        ):
             sample, total = self._rows[counter]
-            now = "left" if counter.runtime_id in self._departed else _now(sample) if self._link.connected else "?"
+            now = (
+                "left"
+                if counter.runtime_id in self._departed
+                else _now(sample)
+                if self._connection.connected
+                else "?"
+            )
             rows.append(
-                (counter.category, counter.title, now, "" if counter.absolute else format_value(total, counter.units))
+                (
+                    counter.category,
+                    counter.title,
+                    now,
+                    "" if counter.absolute else format_value(total, counter.units),
+                )
             )
         self._live.update(table(["Category", "Counter", ">Now", ">Total"], rows), refresh=True)
 
@@ -72,15 +91,15 @@ def _now(sample: Sample) -> str:
     return "" if sample.rate is None else format_rate(sample.rate, sample.counter.units)
 
 
-def line_printer(link: Link, as_json: bool) -> Callable[[Event], None]:
-    def show(event: Event) -> None:
+def line_printer(connection: DaemonConnection, as_json: bool) -> Callable[[StreamEvent], None]:
+    def show(event: StreamEvent) -> None:
         if isinstance(event, Sample):
-            print(_as_json(event) if as_json else _as_text(event), flush=not link.events)
+            print(_as_json(event) if as_json else _as_text(event), flush=not connection.events)
             return
         if isinstance(event, Gap) and as_json:
             print(json.dumps({"type": "gap", "cause": event.cause, "bytes": event.bytes or None}))
         sys.stdout.flush()
-        if message := notice(link, event):
+        if message := notice(connection, event):
             say(message)
 
     return show
@@ -95,7 +114,9 @@ def _as_text(sample: Sample) -> str:
     counter, value = sample.counter, _now(sample)
     if not counter.absolute:
         value = f"+{format_value(sample.value, counter.units)} ({value or 'so far'})"
-    return printable(f"{sample.timestamp_ns / 1e9:.3f}  {counter.category}/{counter.title}  {value}")
+    return printable(
+        f"{sample.timestamp_ns / 1e9:.3f}  {counter.category}/{counter.title}  {value}"
+    )
 
 
 async def watch(
@@ -106,22 +127,22 @@ async def watch(
     duration: float | None,
     as_json: bool,
 ) -> None:
-    async with Link(address, tls) as link:
-        board = Board(link) if sys.stdout.isatty() and not as_json else None
-        show = board.show if board else line_printer(link, as_json)
+    async with DaemonConnection(address, tls) as connection:
+        board = Board(connection) if sys.stdout.isatty() and not as_json else None
+        show = board.show if board else line_printer(connection, as_json)
         stop = loop.stop_event(duration)
-        link.watch(patterns, period)
-        mention_unmatched(link, patterns, say)
+        connection.watch(patterns, period)
+        mention_unmatched(connection, patterns, say)
 
         async def read() -> None:
-            async for event in link:
+            async for event in connection:
                 show(event)
 
         async def finish() -> None:
             await loop.until(stop, read)
             with contextlib.suppress(DaemonUnavailableError):
-                await link.ask(SyncRequest())
-            while link.events:
-                show(link.events.popleft())
+                await connection.ask(SyncRequest())
+            while connection.events:
+                show(connection.events.popleft())
 
         await loop.until(asyncio.Event(), finish, *([board.draw] if board else []))

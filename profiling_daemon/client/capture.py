@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import zstandard
 
-from profiling_daemon.client.events import Damage, Event
+from profiling_daemon.client.events import Damage, StreamEvent
 from profiling_daemon.client.stream import Decoder
 from profiling_daemon.errors import CaptureError
 from protocol.errors import PeerError, UnsupportedError
@@ -122,7 +122,9 @@ class CaptureWriter:
             if self.is_draft:
                 message += ". The old file is unchanged"
             if self.size:
-                message += ". What was written before still opens" + (f": {self.location}" if self.is_draft else "")
+                message += ". What was written before still opens" + (
+                    f": {self.location}" if self.is_draft else ""
+                )
             else:
                 self.discard()
             raise CaptureError(message) from None
@@ -147,8 +149,16 @@ def read_stream(path: Path, progress: Progress = lambda _: None) -> Iterator[byt
                     )
                 yield from _frames(file, len(head), progress)
             else:
-                found = "is empty" if not head else "is cut short" if _SIGNATURE.startswith(head[:32]) else "is not one"
-                raise CaptureError(f"expected a capture from `record`, `run` or Arm NN, but {path} {found}")
+                found = (
+                    "is empty"
+                    if not head
+                    else "is cut short"
+                    if _SIGNATURE.startswith(head[:32])
+                    else "is not one"
+                )
+                raise CaptureError(
+                    f"expected a capture from `record`, `run` or Arm NN, but {path} {found}"
+                )
     except OSError as error:
         raise CaptureError(f"cannot read {path}: {error.strerror}") from None
 
@@ -159,7 +169,9 @@ def _frames(file: BinaryIO, position: int, progress: Progress) -> Iterator[bytes
         kind, length, size = _MARKER.unpack(marker)
         if (kind, length, size) == (_END, 4, 0):
             if file.read(1):
-                yield Damage(f"the capture ends at byte {position + _MARKER.size}, and what follows was not read")
+                yield Damage(
+                    f"the capture ends at byte {position + _MARKER.size}, and what follows was not read"
+                )
             return
         corrupt = Damage(f"the file is corrupt at byte {position}, and what follows is lost")
         if (kind, length) != (_FRAME_FOLLOWS, 4) or size > _MAX_FRAME_SIZE:
@@ -182,7 +194,7 @@ def _frames(file: BinaryIO, position: int, progress: Progress) -> Iterator[bytes
     )
 
 
-def read_events(path: Path, progress: Progress = lambda _: None) -> Iterator[Event]:
+def read_events(path: Path, progress: Progress = lambda _: None) -> Iterator[StreamEvent]:
     """Raises `CaptureError` for a file that is no capture. Damage further in is an event."""
     decoder = Decoder()
     try:

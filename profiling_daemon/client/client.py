@@ -5,49 +5,53 @@ import os
 from collections.abc import AsyncIterator
 from typing import Any, Self
 
-from profiling_daemon.client.events import Counter, Event
-from profiling_daemon.client.link import Link
+from profiling_daemon.client.connection import DaemonConnection
+from profiling_daemon.client.events import Counter, StreamEvent
 from protocol import extension as x
 
 
 @contextlib.asynccontextmanager
 async def connect(
-    address: str | None = None, *, tls: str | os.PathLike[str] | None = None, pid: int = 0, reconnect: bool = True
+    address: str | None = None,
+    *,
+    tls: str | os.PathLike[str] | None = None,
+    pid: int = 0,
+    reconnect: bool = True,
 ) -> AsyncIterator["Client"]:
     """Raises `DaemonUnavailableError`. With `pid`, only that process's runtimes are seen, beside the machine."""
-    async with Link(address, tls, x.Scope(pid), reconnect) as link:
-        yield Client(link)
+    async with DaemonConnection(address, tls, x.Scope(pid), reconnect) as connection:
+        yield Client(connection)
 
 
 class Client:
     """Made by `connect`. Iterate over it for events, and skip kinds that you do not know."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, connection: DaemonConnection) -> None:
+        self._connection = connection
 
     @property
     def connected(self) -> bool:
-        return self._link.connected
+        return self._connection.connected
 
     @property
     def counters(self) -> list[Counter]:
         """As of the last thing read from the daemon."""
-        return self._link.decoder.table.counters
+        return self._connection.decoder.table.counters
 
     @property
     def runtimes(self) -> list[x.RuntimeInfo]:
-        return list(self._link.decoder.runtimes.values())
+        return list(self._connection.decoder.runtimes.values())
 
     def watch(self, *patterns: str, period: float = 1.0) -> None:
         """Samples every counter, present or future, that matches a pattern (all, if none), in place of the last."""
-        self._link.watch(patterns, period)
+        self._connection.watch(patterns, period)
 
     async def status(self) -> dict[str, Any]:
         """What `profiling-daemon status --json` prints."""
-        return await self._link.status()
+        return await self._connection.status()
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Event:
-        return await anext(self._link)
+    async def __anext__(self) -> StreamEvent:
+        return await anext(self._connection)

@@ -90,7 +90,9 @@ class CounterTable:
 
     def _resolve(self) -> Iterator[tuple[int, Counter]]:
         directory = self._directory
-        owners = {category: info for info in self._runtimes.values() for category in info.categories}
+        owners = {
+            category: info for info in self._runtimes.values() for category in info.categories
+        }
         devices = {device.uid: device.name for device in directory.devices}
         sets = {group.uid: group.name for group in directory.counter_sets}
         for category in directory.categories:

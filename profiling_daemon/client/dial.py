@@ -8,7 +8,13 @@ import socket
 import ssl
 from pathlib import Path
 
-from profiling_daemon.address import CLIENT_VARIABLE, SYSTEM_ADDRESS, SYSTEM_GROUP, Address, user_address
+from profiling_daemon.address import (
+    CLIENT_VARIABLE,
+    SYSTEM_ADDRESS,
+    SYSTEM_GROUP,
+    Address,
+    user_address,
+)
 from profiling_daemon.errors import DaemonUnavailableError, NoDaemonError, ProfilingError
 from profiling_daemon.tcp import keep_alive
 from profiling_daemon.tls import AUTHORITY, client_context
@@ -46,8 +52,12 @@ async def dial(addresses: list[Address], tls: Path | None) -> tuple[Address, Str
             ) from None
         except PermissionError:
             advice = f"Join the group {SYSTEM_GROUP} (`sudo usermod -aG {SYSTEM_GROUP} $USER`), and log in again"
-            advice = advice if address == SYSTEM_ADDRESS else "Check the owner and mode of the socket"
-            raise DaemonUnavailableError(f"you may not connect to the daemon at {address}. {advice}") from None
+            advice = (
+                advice if address == SYSTEM_ADDRESS else "Check the owner and mode of the socket"
+            )
+            raise DaemonUnavailableError(
+                f"you may not connect to the daemon at {address}. {advice}"
+            ) from None
         except (OSError, UnicodeError) as error:
             if getattr(error, "errno", None) not in _ABSENT:
                 raise DaemonUnavailableError(f"cannot connect to {address}: {error}") from None
@@ -60,10 +70,14 @@ async def dial(addresses: list[Address], tls: Path | None) -> tuple[Address, Str
 async def _open(address: Address, tls: Path | None) -> Streams:
     if address.scheme == "unix":
         if address == user_address() and os.stat(address.location).st_uid != os.geteuid():
-            raise DaemonUnavailableError(f"{address} should be your own daemon's socket, but belongs to another user")
+            raise DaemonUnavailableError(
+                f"{address} should be your own daemon's socket, but belongs to another user"
+            )
         return await asyncio.open_unix_connection(sock=_connect_unix(address), limit=READ_SIZE)
     context = client_context(tls) if address.scheme == "tls" else None
-    reader, writer = await asyncio.open_connection(address.location, address.port, ssl=context, limit=READ_SIZE)
+    reader, writer = await asyncio.open_connection(
+        address.location, address.port, ssl=context, limit=READ_SIZE
+    )
     sock: socket.socket = writer.get_extra_info("socket")
     keep_alive(sock)
     return reader, writer
@@ -83,16 +97,23 @@ def _connect_unix(address: Address) -> socket.socket:
 def explain_silence(address: Address, tls: Path | None) -> str:
     """Why the peer may have sent nothing. TLS 1.3 rejects a client after its handshake, and need not say why."""
     if address.scheme != "tls" or tls is None:
-        hint = " If it listens with TLS, connect to a tls: address." if address.scheme == "tcp" else ""
+        hint = (
+            " If it listens with TLS, connect to a tls: address." if address.scheme == "tcp" else ""
+        )
         return f"{address} did not answer as a daemon does.{hint} Is that the socket for clients?"
     from cryptography import x509
 
     path = tls / "client.pem"
-    certificate, now = x509.load_pem_x509_certificate(path.read_bytes()), datetime.datetime.now(datetime.UTC)
+    certificate, now = (
+        x509.load_pem_x509_certificate(path.read_bytes()),
+        datetime.datetime.now(datetime.UTC),
+    )
     if now > certificate.not_valid_after_utc:
         cause = f"it expired on {certificate.not_valid_after_utc:%Y-%m-%d}"
     elif now < certificate.not_valid_before_utc:
-        cause = f"it is not valid before {certificate.not_valid_before_utc:%Y-%m-%d}; check the clock"
+        cause = (
+            f"it is not valid before {certificate.not_valid_before_utc:%Y-%m-%d}; check the clock"
+        )
     else:
         cause = "it is probably from another authority than the daemon's; the daemon's log has the reason"
     return f"the daemon at {address} refused the certificate {path}: {cause}"

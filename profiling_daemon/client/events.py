@@ -48,14 +48,20 @@ class Sample:
     counter: Counter
     timestamp_ns: int  # on the daemon's `CLOCK_MONOTONIC`
     value: float  # in the counter's units
-    interval_ns: int | None  # since the last sample; None for the first, whose delta holds everything so far
+    interval_ns: (
+        int | None
+    )  # since the last sample; None for the first, whose delta holds everything so far
     # Set for a delta that may cover more than a period, such as the first: when it began, or 0 if that is not known.
     since_ns: int | None = None
 
     @property
     def rate(self) -> float | None:
         """Units a second, for a delta that is not the first."""
-        return self.value * 1e9 / self.interval_ns if self.interval_ns and not self.counter.absolute else None
+        return (
+            self.value * 1e9 / self.interval_ns
+            if self.interval_ns and not self.counter.absolute
+            else None
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +82,7 @@ class Damage:
     cause: str  # with the place
 
 
-Event = (
+StreamEvent = (
     Sample
     | TimelineData
     | Damage

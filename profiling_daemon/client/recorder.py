@@ -8,8 +8,8 @@ from typing import Self
 
 from profiling_daemon.address import Address
 from profiling_daemon.client.capture import CaptureWriter
-from profiling_daemon.client.events import Event
-from profiling_daemon.client.link import Link
+from profiling_daemon.client.connection import DaemonConnection
+from profiling_daemon.client.events import StreamEvent
 from profiling_daemon.errors import CaptureError, DaemonUnavailableError
 from protocol import extension as x
 from protocol.packets import ActivateTimeline
@@ -21,36 +21,43 @@ _HURRIED_SECONDS = 3  # how long a recorder that was signalled waits for what th
 class Recorder:
     """Leaving it without an error marks the file as whole."""
 
-    def __init__(self, path: Path, force: bool, address: Address | None, tls: Path | None, scope: x.Scope) -> None:
+    def __init__(
+        self, path: Path, force: bool, address: Address | None, tls: Path | None, scope: x.Scope
+    ) -> None:
         self.writer = CaptureWriter(path, force)
-        self.link = Link(address, tls, scope, tap=self.writer.write)
+        self.connection = DaemonConnection(address, tls, scope, tap=self.writer.write)
 
     async def __aenter__(self) -> Self:
-        await self.link.__aenter__()
+        await self.connection.__aenter__()
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        await self.link.__aexit__()
+        await self.connection.__aexit__()
         with contextlib.closing(self.writer):
             if kind is None:
                 self.writer.finish()
-            elif self.writer.is_draft and not issubclass(kind, CaptureError):  # which says where the draft is
+            elif self.writer.is_draft and not issubclass(
+                kind, CaptureError
+            ):  # which says where the draft is
                 self.writer.discard()
 
     async def begin(self, patterns: tuple[str, ...], period: float, activate: bool) -> None:
         """Returns once the daemon has acted on the request. The file is made first, in case it cannot be."""
         self.writer.flush()
-        self.link.subscribe(ActivateTimeline() if activate else x.FollowTimelines())
-        self.link.watch(patterns, period)
-        await self.link.ask(x.SyncRequest())
+        self.connection.subscribe(ActivateTimeline() if activate else x.FollowTimelines())
+        self.connection.watch(patterns, period)
+        await self.connection.ask(x.SyncRequest())
 
     async def replay(self, seconds: float) -> x.ReplayEnd:
-        end = await self.link.ask(x.ReplayRequest(min(round(seconds * 1e9), 2**63)))
+        end = await self.connection.ask(x.ReplayRequest(min(round(seconds * 1e9), 2**63)))
         assert isinstance(end, x.ReplayEnd)
         return end
 
     async def follow(
-        self, stop: asyncio.Event, on_event: Callable[[Event], None], hurry: asyncio.Event | None = None
+        self,
+        stop: asyncio.Event,
+        on_event: Callable[[StreamEvent], None],
+        hurry: asyncio.Event | None = None,
     ) -> None:
         """Until `stop` is set, and then whatever the daemon still holds for us.
 
@@ -58,13 +65,15 @@ class Recorder:
         """
 
         async def read() -> None:
-            async for event in self.link:
+            async for event in self.connection:
                 on_event(event)
 
         reading, stopping = asyncio.create_task(read()), asyncio.create_task(stop.wait())
         try:
             while not (reading.done() or stopping.done()):
-                await asyncio.wait([reading, stopping], timeout=_FLUSH_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(
+                    [reading, stopping], timeout=_FLUSH_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
                 self.writer.flush()
             if reading.done():
                 reading.result()
@@ -72,13 +81,13 @@ class Recorder:
         finally:
             reading.cancel()
             stopping.cancel()
-        while self.link.events:
-            on_event(self.link.events.popleft())
+        while self.connection.events:
+            on_event(self.connection.events.popleft())
 
     async def _drain(self, hurry: asyncio.Event) -> None:
         async def sync() -> None:
             with contextlib.suppress(DaemonUnavailableError):  # the file then ends with a gap
-                await self.link.ask(x.SyncRequest())
+                await self.connection.ask(x.SyncRequest())
 
         async def lose_patience() -> None:
             await hurry.wait()
@@ -91,7 +100,9 @@ class Recorder:
             if syncing.done():
                 syncing.result()
             else:
-                self.link.abandon("a signal stopped the recording before the daemon had sent all that it held")
+                self.connection.abandon(
+                    "a signal stopped the recording before the daemon had sent all that it held"
+                )
         finally:
             syncing.cancel()
             waiting.cancel()

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 from profiling_daemon.client.counters import CounterTable
-from profiling_daemon.client.events import Damage, Event, TimelineData
+from profiling_daemon.client.events import Damage, StreamEvent, TimelineData
 from protocol import extension as x
 from protocol import packets as p
 from protocol.codec import decode, encode
@@ -13,7 +13,9 @@ from protocol.framing import MAX_DAEMON_PACKET_SIZE, Frame, TimelineRun
 
 _SOURCE = int.from_bytes(encode(x.Source(0))[:4], "little")
 _SOURCE_SIZE = len(encode(x.Source(0)))
-_decode_source = functools.lru_cache(maxsize=1024)(functools.partial(decode, _SOURCE))  # few, and sent very often
+_decode_source = functools.lru_cache(maxsize=1024)(
+    functools.partial(decode, _SOURCE)
+)  # few, and sent very often
 
 
 class Decoder:
@@ -34,10 +36,14 @@ class Decoder:
         """Discards an unfinished packet, since a new stream follows."""
         self.host, self.greeted = Host(MAX_DAEMON_PACKET_SIZE), False
 
-    def feed(self, data: bytes) -> Iterator[Event]:
+    def feed(self, data: bytes) -> Iterator[StreamEvent]:
         """Raises `PeerError` where the stream can no longer be followed."""
         for frame in self.host.framer.feed(data):
-            if isinstance(frame, Frame) and frame.header == _SOURCE and len(frame.data) == _SOURCE_SIZE:
+            if (
+                isinstance(frame, Frame)
+                and frame.header == _SOURCE
+                and len(frame.data) == _SOURCE_SIZE
+            ):
                 packet: Received = _decode_source(frame.body)
             else:
                 packet = self.host.interpret(frame)
@@ -50,7 +56,7 @@ class Decoder:
                 yield from self._read(packet)
             self.position += len(frame.data)
 
-    def _read(self, packet: Received) -> Iterator[Event]:
+    def _read(self, packet: Received) -> Iterator[StreamEvent]:
         match packet:
             case TimelineRun() | p.TimelineDirectory():
                 if self._source.runtime in self.runtimes:
@@ -63,7 +69,9 @@ class Decoder:
                 self.greeted, self._unconfirmed = False, set(self.runtimes)
             case p.Metadata() if not self.runtimes:
                 name = f"{packet.process}_{packet.pid}"
-                info = x.RuntimeInfo(1, packet.pid, name, packet.process, packet.software, self.host.order == ">")
+                info = x.RuntimeInfo(
+                    1, packet.pid, name, packet.process, packet.software, self.host.order == ">"
+                )
                 self.runtimes[1], self.table.sole_runtime, self._source = info, info, x.Source(1)
                 yield info
             case p.CounterDirectory():

@@ -3,9 +3,15 @@
 import time
 from collections.abc import Callable
 
-_OLDEST_NS = 10 * 10**9  # a timestamp this much older than its arrival, and than the last one, is on no clock of ours
-_TRUSTED_NS = 10**8  # for this long after the clocks were compared, a timestamp this fresh is taken as it is
-_TOLERANCE_NS = 1_000_000  # the two clocks drift apart; each change of the offset costs clients a packet
+_OLDEST_NS = (
+    10 * 10**9
+)  # a timestamp this much older than its arrival, and than the last one, is on no clock of ours
+_TRUSTED_NS = (
+    10**8
+)  # for this long after the clocks were compared, a timestamp this fresh is taken as it is
+_TOLERANCE_NS = (
+    1_000_000  # the two clocks drift apart; each change of the offset costs clients a packet
+)
 
 
 class RuntimeClock:
@@ -43,8 +49,12 @@ class RuntimeClock:
 
     def _compare(self, timestamp: int) -> bool:
         ages = {clock: time.clock_gettime_ns(clock) - timestamp for clock in self.clocks}
-        any_age = self.expects_backlog or timestamp >= self._latest - _OLDEST_NS  # then it is we who are late
-        fitting = [clock for clock, age in ages.items() if age >= 0 and (age <= _OLDEST_NS or any_age)]
+        any_age = (
+            self.expects_backlog or timestamp >= self._latest - _OLDEST_NS
+        )  # then it is we who are late
+        fitting = [
+            clock for clock, age in ages.items() if age >= 0 and (age <= _OLDEST_NS or any_age)
+        ]
         if not fitting:
             return False
         self.clocks, self._latest = [clock for clock, age in ages.items() if age >= 0], timestamp
@@ -57,7 +67,9 @@ class RuntimeClock:
                 time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW),
                 time.monotonic_ns(),
             )
-            if self._known and after - before > _TOLERANCE_NS // 10:  # we were preempted between the readings
+            if (
+                self._known and after - before > _TOLERANCE_NS // 10
+            ):  # we were preempted between the readings
                 return True
             offset = (before + after) // 2 - raw
         if not self._known or abs(offset - self.offset_ns) > _TOLERANCE_NS:

@@ -9,7 +9,9 @@ import sys
 from collections.abc import Callable
 
 _YOUNG_OBJECTS = 500
-_YOUNG_COLLECTIONS = 2  # before their survivors are collected once more; with Python's 10, that takes over 2 ms
+_YOUNG_COLLECTIONS = (
+    2  # before their survivors are collected once more; with Python's 10, that takes over 2 ms
+)
 _NEVER = 2**31 - 1
 _WORTHWHILE_GROWTH = 1.25  # of the number of objects since the last full collection
 _URGENT_GROWTH = 2
@@ -33,13 +35,18 @@ class Collector:
         self._note_state()
 
     def collect_if_due(self) -> None:
-        if self._departed_bytes() - self._departed_before > _URGENT_DEPARTED_BYTES or self._has_grown():
+        if (
+            self._departed_bytes() - self._departed_before > _URGENT_DEPARTED_BYTES
+            or self._has_grown()
+        ):
             gc.collect()
             self._note_state()
 
     def _has_grown(self) -> bool:
         promotions = gc.get_count()[2]
-        if promotions == self._promotions:  # nothing has grown old since the last look, so spare the counting
+        if (
+            promotions == self._promotions
+        ):  # nothing has grown old since the last look, so spare the counting
             return False
         self._promotions = promotions
         growth = _WORTHWHILE_GROWTH if self._is_harmless() else _URGENT_GROWTH

@@ -29,7 +29,9 @@ def _typed(value: object, kind: type[T], expected: str) -> T:
     return value
 
 
-def _ranged(parse: Callable[[Any], float], low: float, high: float, show: Callable[[float], str]) -> Callable[..., Any]:
+def _ranged(
+    parse: Callable[[Any], float], low: float, high: float, show: Callable[[float], str]
+) -> Callable[..., Any]:
     def check(value: object) -> float:
         if not low <= (number := parse(value)) <= high:
             raise ValueError(
@@ -45,11 +47,21 @@ def _count(high: int = 1_000_000) -> Callable[..., Any]:
 
 
 def _size(low: int, high: int) -> Callable[..., Any]:
-    return _ranged(lambda value: value if type(value) is int else parse_size(str(value)), low, high, format_size)
+    return _ranged(
+        lambda value: value if type(value) is int else parse_size(str(value)),
+        low,
+        high,
+        format_size,
+    )
 
 
 def _duration(low: float, high: float) -> Callable[..., Any]:
-    return _ranged(lambda value: parse_duration(str(value)), low, high, lambda seconds: format_duration(seconds * 1e9))
+    return _ranged(
+        lambda value: parse_duration(str(value)),
+        low,
+        high,
+        lambda seconds: format_duration(seconds * 1e9),
+    )
 
 
 def _addresses(value: object) -> tuple[Address, ...]:
@@ -65,7 +77,10 @@ def _level(value: object) -> str:
 
 def _backends(value: object) -> dict[str, dict[str, Any]]:
     expected = "a table; write [backends.NAME] for each plug-in"
-    return {name: _typed(options, dict, expected) for name, options in _typed(value, dict, expected).items()}
+    return {
+        name: _typed(options, dict, expected)
+        for name, options in _typed(value, dict, expected).items()
+    }
 
 
 def _setting(default: T, parse: Callable[[Any], Any]) -> T:
@@ -77,7 +92,9 @@ class Limits:
     """`docs/configuration.md` gives each one's reason, and what happens past it."""
 
     packet_size: int = _setting(1 << 20, _size(4096, 16 << 20))
-    counters_per_runtime: int = _setting(1024, _count(2000))  # a selection of more would not fit one command
+    counters_per_runtime: int = _setting(
+        1024, _count(2000)
+    )  # a selection of more would not fit one command
     structure_per_runtime: int = _setting(32 << 20, _size(4096, 1 << 30))
     runtimes: int = _setting(1024, _count())
     runtimes_per_user: int = _setting(256, _count())
@@ -97,14 +114,22 @@ class Limits:
 class Config:
     listen: tuple[Address, ...] = _setting((), _addresses)
     runtime_sockets: tuple[Address, ...] = _setting((), _addresses)
-    tls: Path | None = _setting(None, lambda value: Path(_typed(value, str, "a path in quotes")).expanduser())
-    counters_with_timeline: bool = _setting(False, lambda value: _typed(value, bool, "true or false, without quotes"))
+    tls: Path | None = _setting(
+        None, lambda value: Path(_typed(value, str, "a path in quotes")).expanduser()
+    )
+    counters_with_timeline: bool = _setting(
+        False, lambda value: _typed(value, bool, "true or false, without quotes")
+    )
     log_level: str = _setting("info", _level)
-    limits: Limits = _setting(Limits(), lambda value: _build(Limits, _typed(value, dict, "a table"), "limits."))
+    limits: Limits = _setting(
+        Limits(), lambda value: _build(Limits, _typed(value, dict, "a table"), "limits.")
+    )
     backends: dict[str, dict[str, Any]] = field(default_factory=dict, metadata={"parse": _backends})
 
 
-_KEYS = [f.name for f in dataclasses.fields(Config)] + [f"limits.{f.name}" for f in dataclasses.fields(Limits)]
+_KEYS = [f.name for f in dataclasses.fields(Config)] + [
+    f"limits.{f.name}" for f in dataclasses.fields(Limits)
+]
 
 
 def _build(kind: Any, table: dict[str, Any], prefix: str = "") -> Any:
@@ -134,7 +159,9 @@ def load(path: Path) -> Config:
     except OSError as error:
         raise ProfilingError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise ProfilingError(f"{path} is not UTF-8 text, which TOML must be; save it as UTF-8") from None
+        raise ProfilingError(
+            f"{path} is not UTF-8 text, which TOML must be; save it as UTF-8"
+        ) from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ProfilingError(f"{path} is not valid TOML: {error}") from None
     except ProfilingError as error:

@@ -64,7 +64,9 @@ def spare_descriptors() -> Iterator[None]:
 def listen(name: str, mode: int, kind: int = socket.SOCK_STREAM) -> socket.socket:
     """Binds a Unix socket with the largest backlog, in place of a file that a dead process left."""
     if name[0] != "\0" and os.path.exists(name) and stat.S_ISSOCK(os.stat(name).st_mode):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:  # of another type, so no listener notices
+        with socket.socket(
+            socket.AF_UNIX, socket.SOCK_DGRAM
+        ) as probe:  # of another type, so no listener notices
             if probe.connect_ex(name) == errno.ECONNREFUSED:
                 os.unlink(name)
     sock = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
@@ -104,7 +106,9 @@ def from_word(word: str) -> str:
 
 
 class Held:
-    def __init__(self, sock: socket.socket, journal: int | None = None, returning: bool = False) -> None:
+    def __init__(
+        self, sock: socket.socket, journal: int | None = None, returning: bool = False
+    ) -> None:
         self.sock = sock
         self.uid = credentials(sock)[1]
         self.journal = journal  # a file in memory, which only daemons read and write
@@ -206,7 +210,9 @@ class Keeper:
         self.permanent = control is not None
         self.controls = {"": control} if control else {}
         self.listeners: dict[str, socket.socket] = {}
-        self.closing: list[socket.socket] = []  # listeners that refuse newcomers, and may still have a backlog
+        self.closing: list[
+            socket.socket
+        ] = []  # listeners that refuse newcomers, and may still have a backlog
         self.held: dict[str, Held] = {}
         self.held_by_user: Counter[int] = Counter()
         self.share = connections_per_user()
@@ -244,12 +250,21 @@ class Keeper:
     def step(self, alarm: socket.socket, timeout: float | None) -> set[int]:
         poller = select.poll()
         backing_off = time.monotonic() < self.backoff_until
-        accepting = [] if backing_off else [*self.listeners.values(), *self.closing, *self.controls.values()]
+        accepting = (
+            []
+            if backing_off
+            else [*self.listeners.values(), *self.closing, *self.controls.values()]
+        )
         for sock in (alarm, *accepting):
             poller.register(sock, select.POLLIN)
         if self.daemon:
-            poller.register(self.daemon, select.POLLIN | (select.POLLOUT if self.unsent and not backing_off else 0))
-        watched = {} if self.daemon else {held.sock.fileno(): key for key, held in self.held.items()}
+            poller.register(
+                self.daemon,
+                select.POLLIN | (select.POLLOUT if self.unsent and not backing_off else 0),
+            )
+        watched = (
+            {} if self.daemon else {held.sock.fileno(): key for key, held in self.held.items()}
+        )
         for fd in watched:
             poller.register(fd, 0)  # poll always reports a hang-up
         ready = {fd for fd, _ in poller.poll(None if timeout is None else timeout * 1000)}
@@ -388,7 +403,9 @@ class Keeper:
         for name in list(self.listeners):
             if name not in names or (name[0] != "\0" and not os.path.exists(name)):
                 self.unbind(name)
-        if names and not self.permanent:  # with no names, the next daemon can still find the programs here
+        if (
+            names and not self.permanent
+        ):  # with no names, the next daemon can still find the programs here
             for name in self.controls.keys() - names:
                 self.controls.pop(name).close()
         for name in names:
@@ -410,10 +427,16 @@ class Keeper:
     def unbind(self, name: str) -> None:
         """Closing a listener would abort the programs in its backlog, so it first refuses new ones and takes those."""
         listener = self.listeners.pop(name)
-        if self.daemon and self.terminating and not self.holds_programs:  # the daemon holds it, for our successor
+        if (
+            self.daemon and self.terminating and not self.holds_programs
+        ):  # the daemon holds it, for our successor
             listener.close()
             return
-        if name[0] != "\0" and os.access(name, os.F_OK) and os.access(os.path.dirname(name), os.W_OK):
+        if (
+            name[0] != "\0"
+            and os.access(name, os.F_OK)
+            and os.access(os.path.dirname(name), os.W_OK)
+        ):
             os.unlink(name)
         listener.shutdown(socket.SHUT_RD)
         self.closing.append(listener)
@@ -428,7 +451,9 @@ class Keeper:
     def hand_over(self) -> None:
         for key in list(self.unsent):
             held = self.held[key]
-            if not self.daemon or not self.tell(self.daemon, ["runtime", key, str(int(held.returning))], *held.fds()):
+            if not self.daemon or not self.tell(
+                self.daemon, ["runtime", key, str(int(held.returning))], *held.fds()
+            ):
                 return
             held.returning = True
             del self.unsent[key]

@@ -42,7 +42,9 @@ class KeeperLink:
         per_user: int = 512,
     ) -> None:
         self.pid = 0  # 0 while there is no keeper
-        self.for_good = False  # no daemon will follow this one, so `close` gives the sockets' names back
+        self.for_good = (
+            False  # no daemon will follow this one, so `close` gives the sockets' names back
+        )
         self._share = min(per_user, keeper.connections_per_user())
         self._uids: dict[str, int] = {}  # of the adopted, by key
         self._adopted_by_user: Counter[int] = Counter()
@@ -100,7 +102,10 @@ class KeeperLink:
             if not self._kept or (self._channel and not self._unsent):
                 break
             if self._loop.time() > deadline:
-                log.error("no keeper took the sockets, so Arm NN programs will abort", runtimes=len(self._kept))
+                log.error(
+                    "no keeper took the sockets, so Arm NN programs will abort",
+                    runtimes=len(self._kept),
+                )
                 break
             await asyncio.sleep(_RETRY_SECONDS / 4)
         if self._replacing:
@@ -146,7 +151,11 @@ class KeeperLink:
         self._uids[key] = uid
         self._adopted_by_user[uid] += 1
         if self._adopted_by_user[uid] == self._share:
-            log.warning("a user is out of connections: their next runtimes wait", uid=uid, connections=self._share)
+            log.warning(
+                "a user is out of connections: their next runtimes wait",
+                uid=uid,
+                connections=self._share,
+            )
         self._kept[key] = self._adopt(key, sock, journal, returning)
         self._kept[key].start()
 
@@ -177,7 +186,11 @@ class KeeperLink:
             assert self._channel
             kept = self._kept.get(key)
             try:
-                keeper.send(self._channel, ["keep" if kept else "release", key], kept.descriptors() if kept else [])
+                keeper.send(
+                    self._channel,
+                    ["keep" if kept else "release", key],
+                    kept.descriptors() if kept else [],
+                )
             except OSError:  # it is behind, or gone
                 self._loop.call_later(_RETRY_SECONDS / 10, self._send)
                 return
@@ -231,7 +244,9 @@ class KeeperLink:
 
     def _check_greeting(self, channel: socket.socket) -> int:
         if (uid := keeper.credentials(channel)[1]) != os.geteuid():
-            raise ProfilingError(f"the keeper's socket belongs to another user (uid {uid}); stop their process first")
+            raise ProfilingError(
+                f"the keeper's socket belongs to another user (uid {uid}); stop their process first"
+            )
         match keeper.receive(channel)[0]:
             case ["busy", pid, *_]:
                 sockets = ", ".join(map(str, self._addresses.values()))
@@ -281,7 +296,11 @@ def _spawn() -> socket.socket:
 def _bind_error(address: Address, number: int) -> ProfilingError:
     if number != errno.EADDRINUSE:
         return ProfilingError(f"cannot listen for runtimes on {address}: {os.strerror(number)}")
-    owner = "gatord, or another user's or the system's daemon" if address == ARMNN_ADDRESS else "another program"
+    owner = (
+        "gatord, or another user's or the system's daemon"
+        if address == ARMNN_ADDRESS
+        else "another program"
+    )
     return ProfilingError(
         f"the runtime socket {address} is already taken, probably by {owner}. "
         "Stop that (`ss -xlp` names it), or choose another with --runtime-socket"

@@ -29,7 +29,9 @@ class Lineage:
     ancestors: tuple[int, ...] | None  # None if they could not be read
     run_tokens: tuple[str, ...] = ()
     hidden: bool = False  # it is outside our pid namespace
-    claimed_ancestors: tuple[int, ...] | None = None  # from the parent that it named. Anyone can name any
+    claimed_ancestors: tuple[int, ...] | None = (
+        None  # from the parent that it named. Anyone can name any
+    )
 
     def is_within(self, scope: Scope) -> bool:
         if not scope.descendants:

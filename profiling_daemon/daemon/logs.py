@@ -20,7 +20,9 @@ class RateLimit:
     def __init__(self, lines_per_minute: int) -> None:
         self.suppressed = 0
         self._allowance = lines_per_minute
-        self._kinds: dict[str, tuple[float, int, int]] = {}  # when the minute began, lines written, lines left out
+        self._kinds: dict[
+            str, tuple[float, int, int]
+        ] = {}  # when the minute began, lines written, lines left out
 
     def __call__(self, logger: Any, level: str, event: EventDict) -> EventDict:
         now = time.monotonic()
@@ -50,7 +52,11 @@ class _Stderr:
 
 
 def configure(level: str, limit: RateLimit) -> None:
-    processors: list[Processor] = [limit, structlog.processors.add_log_level, structlog.processors.format_exc_info]
+    processors: list[Processor] = [
+        limit,
+        structlog.processors.add_log_level,
+        structlog.processors.format_exc_info,
+    ]
     stderr = os.fstat(2)
     if sys.stderr.isatty():
         console = structlog.dev.ConsoleRenderer(
@@ -59,7 +65,13 @@ def configure(level: str, limit: RateLimit) -> None:
         processors += [structlog.processors.TimeStamper("%H:%M:%S", utc=False), console]
     elif os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}":
         as_json = structlog.processors.JSONRenderer()
-        processors.append(lambda logger, name, event: f"<{LEVELS[name]}>{as_json(logger, name, event)!s}")
+        processors.append(
+            lambda logger, name, event: f"<{LEVELS[name]}>{as_json(logger, name, event)!s}"
+        )
     else:
         processors += [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
-    structlog.configure(processors, structlog.make_filtering_bound_logger(level), logger_factory=lambda *_: _Stderr())
+    structlog.configure(
+        processors,
+        structlog.make_filtering_bound_logger(level),
+        logger_factory=lambda *_: _Stderr(),
+    )

@@ -36,7 +36,9 @@ class Lookout:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._after_turn: Callable[[], None] = lambda: None
         self._sockets: dict[int, Watched] = {}
-        self._poll = select.poll()  # unlike epoll, it adds nothing to the cost of a runtime's writes
+        self._poll = (
+            select.poll()
+        )  # unlike epoll, it adds nothing to the cost of a runtime's writes
         self._behind: dict[Watched, None] = {}
         self._watching = False
 

@@ -11,13 +11,17 @@ from profiling_daemon.address import ARMNN_ADDRESS
 from profiling_daemon.backends.host import HostContext
 from profiling_daemon.backends.sensors import SensorContext
 from profiling_daemon.daemon import keeper, logs, systemd
+from profiling_daemon.daemon.clients.listeners import (
+    accept_clients,
+    check_addresses,
+    open_listeners,
+)
 from profiling_daemon.daemon.collector import Collector
 from profiling_daemon.daemon.config import Config
 from profiling_daemon.daemon.hub import Hub
-from profiling_daemon.daemon.listeners import accept_clients, check_addresses, open_listeners
 from profiling_daemon.daemon.logs import log
 from profiling_daemon.daemon.lookout import lookout
-from profiling_daemon.daemon.plugins import Plugin, find_plugins
+from profiling_daemon.daemon.runtimes.plugins import Plugin, find_plugins
 
 _FIRST_CLIENT_SECONDS = 30
 _FAREWELL_SECONDS = 2
@@ -27,7 +31,10 @@ def check(config: Config) -> str:
     """The settings as JSON, without plug-ins' options, which may be secret. Raises what start-up would."""
     check_addresses(config)
     settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
-    settings |= {"limits": dataclasses.asdict(config.limits), "backends": list(find_plugins(config))}
+    settings |= {
+        "limits": dataclasses.asdict(config.limits),
+        "backends": list(find_plugins(config)),
+    }
     return json.dumps(settings, indent=2, default=str)
 
 
@@ -42,11 +49,14 @@ async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -
     plugins = find_plugins(config)
     keeper.raise_descriptor_limit()
     notifier = systemd.Notifier()
-    line, idle_deadline = "", loop.call_later(_FIRST_CLIENT_SECONDS, stop.set) if until_idle else None
+    line, idle_deadline = (
+        "",
+        loop.call_later(_FIRST_CLIENT_SECONDS, stop.set) if until_idle else None,
+    )
 
     def on_change() -> None:
         nonlocal line
-        if line != (line := f"STATUS=runtimes: {len(hub.feeds)}, clients: {len(hub.clients)}"):
+        if line != (line := f"STATUS=runtimes: {len(hub.sources)}, clients: {len(hub.clients)}"):
             notifier.send(line)
         if idle_deadline and hub.clients:
             idle_deadline.cancel()
@@ -60,8 +70,8 @@ async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -
     with contextlib.ExitStack() as stack:
         listeners = open_listeners(config, stack)
         collector = Collector(
-            is_harmless=lambda: not any(feed.info.timeline for feed in hub.feeds),
-            departed_bytes=lambda: hub.ring.departed_bytes,
+            is_harmless=lambda: not any(source.info.timeline for source in hub.sources),
+            departed_bytes=lambda: hub.flight_recorder.departed_bytes,
         )
         stack.enter_context(lookout.on_duty(after_turn=collector.collect_if_due))
         hub.keeper.start()

@@ -14,7 +14,11 @@ class Notifier:
     def __init__(self) -> None:
         name = os.environ.get("NOTIFY_SOCKET", "")
         self._name = "\0" + name[1:] if name.startswith("@") else name
-        self._sock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) if name else None
+        self._sock = (
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+            if name
+            else None
+        )
 
     def send(self, message: str) -> None:
         if self._sock:
@@ -34,4 +38,7 @@ def passed_sockets() -> list[tuple[socket.socket, str]]:
         return []
     names = dict(enumerate(os.environ.get("LISTEN_FDNAMES", "").split(":")))
     count = int(os.environ.get("LISTEN_FDS", 0))
-    return [(socket.socket(fileno=_FIRST_PASSED_FD + index), names.get(index, "")) for index in range(count)]
+    return [
+        (socket.socket(fileno=_FIRST_PASSED_FD + index), names.get(index, ""))
+        for index in range(count)
+    ]

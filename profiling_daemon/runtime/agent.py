@@ -19,7 +19,9 @@ from protocol.errors import PeerError
 from protocol.extension import LIBRARY_INFO, RUN_TOKEN_PREFIX
 from protocol.packets import Metadata
 
-_GATHERING_SECONDS = 0.02  # the application never wakes us for a span, since that would cost it a system call
+_GATHERING_SECONDS = (
+    0.02  # the application never wakes us for a span, since that would cost it a system call
+)
 _MAX_CALLS = 65536  # that wait for the thread; so many means that a context is stuck
 _MAX_RUN_TOKENS = 16
 _MAX_RUN_TOKEN_SIZE = 64
@@ -36,15 +38,21 @@ def _describe_origin() -> str:
 class Agent:
     """`dispatch` may be called from any thread, and the rest only from the agent's own."""
 
-    def __init__(self, pid: int, name: str, tracer: Tracer, timeline: TimelineWriter, always_on: bool) -> None:
+    def __init__(
+        self, pid: int, name: str, tracer: Tracer, timeline: TimelineWriter, always_on: bool
+    ) -> None:
         software = f"profiling-daemon {__version__}"
-        self.metadata = Metadata(pid, name, LIBRARY_INFO, hardware=_describe_origin(), software=software)
+        self.metadata = Metadata(
+            pid, name, LIBRARY_INFO, hardware=_describe_origin(), software=software
+        )
         self.tracer = tracer
         self.always_on = always_on
         self.settled = False  # all that the program has recorded is with the connection, or in the tracer's queue
         self.connection: Connection | None = None
         self.on_drops: Callable[[int], None] = lambda _: None
-        self.service = ProfilingService(Schedule(time.monotonic_ns), timeline=timeline, dispatch=self.dispatch)
+        self.service = ProfilingService(
+            Schedule(time.monotonic_ns), timeline=timeline, dispatch=self.dispatch
+        )
         self._calls: deque[Callable[[], object]] = deque()
         self._unreported_drops = 0
         self._bell, self._ear = own_pair()
@@ -71,7 +79,9 @@ class Agent:
 
     def refusals(self) -> str:
         backends = self.service.backends.values()
-        return "; ".join(f"{b.id}: " * (len(backends) > 1) + b.refusal for b in backends if b.refusal)
+        return "; ".join(
+            f"{b.id}: " * (len(backends) > 1) + b.refusal for b in backends if b.refusal
+        )
 
     def take_drops(self) -> int:
         """Those that the timeline has not told of yet."""

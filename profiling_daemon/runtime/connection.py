@@ -85,7 +85,9 @@ class Connection:
             if isinstance(packet, p.Acknowledgement):
                 self._acknowledged(activated=p.ActivateTimeline() in packets)
             elif self.session and isinstance(packet, p.ActivateTimeline | p.DeactivateTimeline):
-                self._switch_timeline(self.session, self._agent.always_on or isinstance(packet, p.ActivateTimeline))
+                self._switch_timeline(
+                    self.session, self._agent.always_on or isinstance(packet, p.ActivateTimeline)
+                )
             elif self.session and isinstance(packet, p.Packet):
                 self.session.handle(packet)
 
@@ -102,7 +104,11 @@ class Connection:
 
     def _vouch(self) -> None:
         """Tells our daemon whether a sudden end would lose anything, when that has changed."""
-        complete = self._agent.settled and not (self._flowing and self._tracer.queue) and not self._encoder.waiting
+        complete = (
+            self._agent.settled
+            and not (self._flowing and self._tracer.queue)
+            and not self._encoder.waiting
+        )
         if self.extended and self.session and complete != self._vouched:
             self._vouched = complete
             self.write(encode(x.Flushed(complete)))
@@ -143,7 +149,9 @@ class Connection:
         self._agent.settled = self._vouched = False  # nothing is to follow the goodbye
         if self.extended:
             self.write(encode(x.Goodbye("")))
-        self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 24)  # room for these last words
+        self.sock.setsockopt(
+            socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 24
+        )  # room for these last words
         self.send()
 
     def close(self) -> None:

@@ -39,10 +39,14 @@ class Declaration:
 
 def _whole(number: float, most: int) -> int:
     if isinstance(number, float) and not number.is_integer():
-        raise ValueError(f"{number} is not a whole number. For thousandths, declare multiplier=0.001 and count those")
+        raise ValueError(
+            f"{number} is not a whole number. For thousandths, declare multiplier=0.001 and count those"
+        )
     number = int(number) if isinstance(number, float) else operator.index(number)
     if not 0 <= number <= most:
-        raise ValueError(f"{number} is out of range: it must be from 0 to {most:,}. A multiplier can scale it")
+        raise ValueError(
+            f"{number} is out of range: it must be from 0 to {most:,}. A multiplier can scale it"
+        )
     return number
 
 

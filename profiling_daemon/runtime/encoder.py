@@ -9,7 +9,15 @@ from profiling_daemon.runtime.spans import Item, MeasuredSpan, Span, Tracer
 from profiling_daemon.service.guids import GuidGenerator
 from profiling_daemon.service.timeline import event_class_guid, label_record
 from protocol.structure import VOCABULARY
-from protocol.timeline import MEASUREMENT_PREFIX, Entity, EventClass, Link, Record, Relationship, encode_record
+from protocol.timeline import (
+    MEASUREMENT_PREFIX,
+    Entity,
+    EventClass,
+    Link,
+    Record,
+    Relationship,
+    encode_record,
+)
 
 MAX_NAMES = 4096  # of networks, layers and measurements together, so that names made in a loop cannot fill memory
 OTHER = "(other)"  # stands for every name past that
@@ -73,7 +81,9 @@ class Encoder:
         if span._start < self._tracer.since:
             return
         guid, inference, network = span._sent or self._open(span)
-        if span._outlived and guid != inference:  # its start went out as a layer's, which stays unfinished
+        if (
+            span._outlived and guid != inference
+        ):  # its start went out as a layer's, which stays unfinished
             guid, inference, network = self._open(span)
         if isinstance(span, MeasuredSpan):
             self._measure(guid, network, span)
@@ -83,7 +93,9 @@ class Encoder:
         """Sends its start, after that of any span around it. A reader then knows what is unfinished."""
         parent = enclosing(span)
         if parent is None:
-            guid = self._begin(span._name, None, span._start, span._thread) if span._start else _NOBODY
+            guid = (
+                self._begin(span._name, None, span._start, span._thread) if span._start else _NOBODY
+            )
             span._sent = guid, guid, span._name
             return span._sent
         around, inference, network = parent._sent or self._open_ancestors(parent)
@@ -105,7 +117,15 @@ class Encoder:
     def _replay(self, inference: Execution) -> None:
         whole = self._begin(inference.name, None, inference.start_ns, inference.thread)
         for layer in inference.layers:
-            guid = self._begin(inference.name, layer.name, layer.start_ns, layer.thread, whole, whole, layer.backend)
+            guid = self._begin(
+                inference.name,
+                layer.name,
+                layer.start_ns,
+                layer.thread,
+                whole,
+                whole,
+                layer.backend,
+            )
             self._pieces.append(self._event(guid, _ENDS, layer.end_ns, layer.thread))
         self._pieces.append(self._event(whole, _ENDS, inference.end_ns, inference.thread))
 
@@ -119,10 +139,14 @@ class Encoder:
         around: int = _NOBODY,
         backend: str = BACKEND,
     ) -> int:
-        subject = self._declared.get((network, layer, backend)) or self._declare(network, layer, backend)
+        subject = self._declared.get((network, layer, backend)) or self._declare(
+            network, layer, backend
+        )
         guid = self._take(3)
         kind = _INFERENCE if layer is None else _EXECUTION
-        piece = _HEAD.pack(1, guid, 3, 3, guid + 1, guid, kind, _TYPE, 3, 0, guid + 2, subject, guid, _EXECUTION_OF)
+        piece = _HEAD.pack(
+            1, guid, 3, 3, guid + 1, guid, kind, _TYPE, 3, 0, guid + 2, subject, guid, _EXECUTION_OF
+        )
         if inference != _NOBODY:
             piece += _LINK.pack(3, 0, self._take(1), inference, guid, _CHILD)
         if around != inference and around != _NOBODY:
@@ -140,9 +164,13 @@ class Encoder:
                 label = label_record(MEASUREMENT_PREFIX + name)
                 self._declared[name] = label.guid
                 # A host keeps only the packets that declare a network or a layer, for clients that join late.
-                again = _link(Link.LABEL, self._declare(network, None, BACKEND), _static("network"), _TYPE)
+                again = _link(
+                    Link.LABEL, self._declare(network, None, BACKEND), _static("network"), _TYPE
+                )
                 self._pieces.append(encode_record(again) + encode_record(label))
-            self._pieces.append(_LINK.pack(3, Link.DATA, self._take(1), guid, nanoseconds, self._declared[name]))
+            self._pieces.append(
+                _LINK.pack(3, Link.DATA, self._take(1), guid, nanoseconds, self._declared[name])
+            )
 
     def _admits(self, key: object) -> bool:
         if len(self._names) < MAX_NAMES:
@@ -156,7 +184,9 @@ class Encoder:
         network_key = network, None, BACKEND
         if network_key not in self._declared:
             self._declared[network_key] = guid = _static(f"network {network}")
-            self._pieces.append(b"".join(map(encode_record, _entity(guid, "network", "name", network))))
+            self._pieces.append(
+                b"".join(map(encode_record, _entity(guid, "network", "name", network)))
+            )
         if layer is None:
             return self._declared[network_key]
         key = network, layer, backend  # one name on two backends is two layers
@@ -178,7 +208,10 @@ class Encoder:
 
 def _entity(guid: int, kind: str, attribute: str, text: str) -> list[Record]:
     label = label_record(text)
-    marks = [_link(Link.LABEL, guid, label.guid, _static(attribute)), _link(Link.LABEL, guid, _static(kind), _TYPE)]
+    marks = [
+        _link(Link.LABEL, guid, label.guid, _static(attribute)),
+        _link(Link.LABEL, guid, _static(kind), _TYPE),
+    ]
     return [Entity(guid), label, *marks]
 
 

@@ -28,7 +28,9 @@ class Measurement:
 
     def __post_init__(self) -> None:
         if not 0 <= self.value * _NANOSECONDS[Unit(self.unit)] < 2**63:
-            raise ValueError(f"{self.value} {self.unit} is not a time that {self.name!r} could have taken")
+            raise ValueError(
+                f"{self.value} {self.unit} is not a time that {self.name!r} could have taken"
+            )
 
     @property
     def nanoseconds(self) -> int:
@@ -102,7 +104,8 @@ class WallClockTimer(_Timer):
             return []
         start, stop = self._stretch
         readings = [
-            Measurement(f"Wall clock time{end}", at) for end, at in zip(CLOCK_READINGS, self._stretch, strict=True)
+            Measurement(f"Wall clock time{end}", at)
+            for end, at in zip(CLOCK_READINGS, self._stretch, strict=True)
         ]
         return [Measurement("Wall clock time", stop - start), *readings]
 
@@ -123,4 +126,6 @@ class CpuTimer(_Timer):
         super().stop()
 
     def measurements(self) -> list[Measurement]:
-        return [Measurement("CPU time", self._stretch[1] - self._stretch[0])] if self._stretch else []
+        return (
+            [Measurement("CPU time", self._stretch[1] - self._stretch[0])] if self._stretch else []
+        )

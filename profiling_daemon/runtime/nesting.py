@@ -24,7 +24,9 @@ def enclosing(span: Span) -> Span | None:
 
 class WaitingRoom:
     def __init__(self) -> None:
-        self._groups: dict[Span, list[Span]] = {}  # by the open span that they wait for, oldest first
+        self._groups: dict[
+            Span, list[Span]
+        ] = {}  # by the open span that they wait for, oldest first
         self._size = 0
 
     def __len__(self) -> int:

@@ -28,7 +28,9 @@ class OnnxKernelTimer(Instrument):
         self._started: int | None = None
         self._runs: list[Execution] = []
         # ONNX Runtime counts from a reading of the time of day, which may be stepped later.
-        self._origin_ns = session.get_profiling_start_time_ns() - time.time_ns() + time.monotonic_ns()
+        self._origin_ns = (
+            session.get_profiling_start_time_ns() - time.time_ns() + time.monotonic_ns()
+        )
 
     def start(self) -> None:
         self._started, self._runs = time.monotonic_ns(), []
@@ -38,10 +40,16 @@ class OnnxKernelTimer(Instrument):
             raise RuntimeError(f"{self.name} was stopped without having been started")
         self._started = None
         if not (name := self._session.end_profiling()):
-            raise RuntimeError("ONNX Runtime profiles a session only once; make a new session to time it again")
+            raise RuntimeError(
+                "ONNX Runtime profiles a session only once; make a new session to time it again"
+            )
         events = json.loads(Path(name).read_bytes())
         Path(name).unlink()
-        kernels = [self._execution(e) for e in events if e["cat"] == "Node" and e["name"].endswith(_KERNEL_SUFFIX)]
+        kernels = [
+            self._execution(e)
+            for e in events
+            if e["cat"] == "Node" and e["name"].endswith(_KERNEL_SUFFIX)
+        ]
         runs = [self._execution(event) for event in events if event["name"] == "model_run"]
         self._runs = [run for run in _gather(runs, kernels, self._network) if run.end_ns > started]
 
@@ -56,7 +64,10 @@ class OnnxKernelTimer(Instrument):
         return self._runs
 
     def _execution(self, event: dict[str, Any]) -> Execution:
-        start, name = self._origin_ns + 1000 * event["ts"], event["name"].removesuffix(_KERNEL_SUFFIX)
+        start, name = (
+            self._origin_ns + 1000 * event["ts"],
+            event["name"].removesuffix(_KERNEL_SUFFIX),
+        )
         backend = event["args"].get("provider", "").removesuffix("ExecutionProvider")
         return Execution(name, start, start + 1000 * event["dur"], event["tid"], backend)
 
@@ -70,7 +81,9 @@ def _gather(runs: list[Execution], kernels: list[Execution], network: str) -> li
         by_thread.setdefault(run.thread, []).append(index)
     for kernel in kernels:
         candidates = by_thread.get(kernel.thread, range(len(runs)))
-        place = bisect.bisect_right(candidates, kernel.start_ns, key=lambda index: runs[index].start_ns)
+        place = bisect.bisect_right(
+            candidates, kernel.start_ns, key=lambda index: runs[index].start_ns
+        )
         if place and kernel.start_ns <= runs[candidates[place - 1]].end_ns:
             layers[candidates[place - 1]].append(kernel)
     return [

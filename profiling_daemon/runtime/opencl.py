@@ -7,7 +7,9 @@ from weakref import WeakKeyDictionary
 
 from profiling_daemon.runtime.instruments import Instrument, Measurement
 
-_running: WeakKeyDictionary["OpenClTimer", None] = WeakKeyDictionary()  # an interrupt may leave one unstopped
+_running: WeakKeyDictionary["OpenClTimer", None] = (
+    WeakKeyDictionary()
+)  # an interrupt may leave one unstopped
 
 
 class OpenClTimer(Instrument):
@@ -17,7 +19,9 @@ class OpenClTimer(Instrument):
         import pyopencl
 
         if not queue.properties & pyopencl.command_queue_properties.PROFILING_ENABLE:
-            raise ValueError("make the queue with properties=pyopencl.command_queue_properties.PROFILING_ENABLE")
+            raise ValueError(
+                "make the queue with properties=pyopencl.command_queue_properties.PROFILING_ENABLE"
+            )
         self._queue = queue
         self._enqueued: list[tuple[str, Any]] = []
         self._measurements: list[Measurement] = []

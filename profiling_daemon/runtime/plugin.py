@@ -47,7 +47,9 @@ def host(name: str, target: str, sock: socket.socket, patience: float) -> None:
     faulthandler.register(signal.SIGALRM, chain=True)
     signal.setitimer(signal.ITIMER_REAL, _LONGEST_WAIT_SECONDS)
     tracer = Tracer(_BUFFER)
-    agent = Agent(os.getpid(), name, tracer, TimelineWriter(GuidGenerator(), tracer.put), always_on=False)
+    agent = Agent(
+        os.getpid(), name, tracer, TimelineWriter(GuidGenerator(), tracer.put), always_on=False
+    )
     context = _load(target)
     signal.setitimer(signal.ITIMER_REAL, patience)
     backend = agent.service.add(context)

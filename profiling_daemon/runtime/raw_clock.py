@@ -8,7 +8,9 @@ from protocol.codec import decode, encode, with_header
 from protocol.framing import Framer, TimelineRun
 from protocol.timeline import Event, decode_records, encode_record
 
-_TOLERANCE_NS = 10_000  # the clocks drift apart, but a new offset changes the length of any span that is open
+_TOLERANCE_NS = (
+    10_000  # the clocks drift apart, but a new offset changes the length of any span that is open
+)
 _LATEST = 2**64 - 1
 
 
@@ -28,7 +30,9 @@ class RawClock:
             elif frame.header == p.Header.PERIODIC_CAPTURE:
                 capture = decode(frame.header, frame.body, "<")
                 assert isinstance(capture, p.PeriodicCapture)
-                packets.append(encode(dataclasses.replace(capture, timestamp=self._convert(capture.timestamp))))
+                packets.append(
+                    encode(dataclasses.replace(capture, timestamp=self._convert(capture.timestamp)))
+                )
             else:
                 packets.append(frame.data)
         return b"".join(packets)
@@ -47,4 +51,6 @@ class RawClock:
 
 def _measure_offset() -> int:
     """A delay between the two readings makes it too small, so the largest of a few is the best."""
-    return max(time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW) - time.monotonic_ns() for _ in range(3))
+    return max(
+        time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW) - time.monotonic_ns() for _ in range(3)
+    )

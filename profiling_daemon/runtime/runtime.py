@@ -21,7 +21,9 @@ from profiling_daemon.service.context import BackendContext
 from profiling_daemon.service.guids import GuidGenerator
 from profiling_daemon.service.timeline import TimelineWriter
 
-_DROPS = Declaration("profiler", "Dropped spans", "Spans and records that could not be sent", None, 1, False)
+_DROPS = Declaration(
+    "profiler", "Dropped spans", "Spans and records that could not be sent", None, 1, False
+)
 _MAX_NAME = 128
 _open: dict["Runtime", None] = {}
 
@@ -34,14 +36,21 @@ class Runtime:
     """
 
     def __init__(
-        self, address: str | None = None, *, name: str | None = None, timeline: bool = False, buffer: int = 65536
+        self,
+        address: str | None = None,
+        *,
+        name: str | None = None,
+        timeline: bool = False,
+        buffer: int = 65536,
     ) -> None:
         self._address = _resolve(address)
         if not isinstance(name, str | None):
             raise TypeError(f"a runtime's name must be a string, not {type(name).__name__}")
         if operator.index(buffer) < 1:
             raise ValueError("the buffer must hold at least one span")
-        self._name = (name or Path("/proc/self/comm").read_text(errors="replace").rstrip("\n"))[:_MAX_NAME]
+        self._name = (name or Path("/proc/self/comm").read_text(errors="replace").rstrip("\n"))[
+            :_MAX_NAME
+        ]
         self._always_on = bool(timeline) or os.environ.get(TIMELINE_VARIABLE) == "1"
         self._tracer = Tracer(buffer)
         self._tripwire = self._tracer.tripwire
@@ -65,16 +74,38 @@ class Runtime:
         return bool(self._sender.agent.service.sessions)
 
     def counter(
-        self, category: str, name: str, *, units: str | None = None, multiplier: float = 1, description: str = ""
+        self,
+        category: str,
+        name: str,
+        *,
+        units: str | None = None,
+        multiplier: float = 1,
+        description: str = "",
     ) -> Delta:
         """Something that adds up. Declaring it again returns the same one."""
-        return cast(Delta, self._declare(Declaration(category, name, description, units, multiplier, absolute=False)))
+        return cast(
+            Delta,
+            self._declare(
+                Declaration(category, name, description, units, multiplier, absolute=False)
+            ),
+        )
 
     def gauge(
-        self, category: str, name: str, *, units: str | None = None, multiplier: float = 1, description: str = ""
+        self,
+        category: str,
+        name: str,
+        *,
+        units: str | None = None,
+        multiplier: float = 1,
+        description: str = "",
     ) -> Gauge:
         """Something that has a level. Declaring it again returns the same one."""
-        return cast(Gauge, self._declare(Declaration(category, name, description, units, multiplier, absolute=True)))
+        return cast(
+            Gauge,
+            self._declare(
+                Declaration(category, name, description, units, multiplier, absolute=True)
+            ),
+        )
 
     def span(self, name: str, instruments: Iterable[Instrument] = ()) -> Span:
         """An outermost span is an inference of the network `name`, and an inner one an execution of a layer."""
@@ -127,7 +158,9 @@ class Runtime:
             return
         if not sender.started:
             sender.agent.record_timeline(True)  # until it is known whether a host wants it
-            with contextlib.suppress(RuntimeError):  # no thread can be had now, so the next use tries again
+            with contextlib.suppress(
+                RuntimeError
+            ):  # no thread can be had now, so the next use tries again
                 sender.start()
         if workers.is_starting_child():  # it may become a worker, and never be given a task
             sender.update_host(wait=False)

@@ -39,9 +39,13 @@ class Sender:
         self._deadline: float | None = None
         self._retry_at, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
         self._thread_id: int | None = None
-        self._claim = thread.allocate_lock()  # taken by the one thread that runs, of any that were started
+        self._claim = (
+            thread.allocate_lock()
+        )  # taken by the one thread that runs, of any that were started
         self._ended = _held_lock()
-        self._requests: deque[thread.LockType] = deque()  # each is released when it has been answered
+        self._requests: deque[thread.LockType] = (
+            deque()
+        )  # each is released when it has been answered
         self._prompt = True  # the last request was answered in time
 
     @property
@@ -71,7 +75,9 @@ class Sender:
             self._shut_down()
 
     def join(self, deadline: float) -> None:
-        if not self.is_current_thread and self._ended.acquire(timeout=max(0, deadline - time.monotonic())):
+        if not self.is_current_thread and self._ended.acquire(
+            timeout=max(0, deadline - time.monotonic())
+        ):
             self._ended.release()
 
     def _run(self) -> None:
@@ -142,7 +148,9 @@ class Sender:
             self._drain(deadline)
             agent.talk(Connection.stop_waiting)
             agent.talk(Connection.send)
-        self._prompt = time.monotonic() < deadline and (not agent.connection or agent.connection.ready)
+        self._prompt = time.monotonic() < deadline and (
+            not agent.connection or agent.connection.ready
+        )
         for request in requests:
             request.release()
 
@@ -186,4 +194,6 @@ class Sender:
             ids = self._backend.entry.global_ids
             unselected = [own for own, uid in ids.items() if uid not in self._backend.active]
             if connection.extended and (values := self._counters.read(unselected)):
-                connection.write(encode_values(time.monotonic_ns(), {ids[own]: n for own, n in values.items()}))
+                connection.write(
+                    encode_values(time.monotonic_ns(), {ids[own]: n for own, n in values.items()})
+                )

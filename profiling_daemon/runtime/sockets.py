@@ -71,7 +71,9 @@ def dial(address: Address, timeout: float) -> OwnSocket:
 
 
 def _dial_tcp(address: Address, timeout: float) -> OwnSocket:
-    for family, kind, _, _, target in _socket.getaddrinfo(address.location, address.port, 0, socket.SOCK_STREAM):
+    for family, kind, _, _, target in _socket.getaddrinfo(
+        address.location, address.port, 0, socket.SOCK_STREAM
+    ):
         sock = _socket.socket(family, kind)
         sock.settimeout(timeout)
         if sock.connect_ex(target) == 0:

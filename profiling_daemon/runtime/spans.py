@@ -40,13 +40,17 @@ class Span:
     _outlived: bool  # it ended after its parent, and `_parent` now only leads later spans to theirs
     _start: int  # 0 if nobody listened
     _thread: int
-    _sent: tuple[int, int, str] | None  # the encoder's: its GUID, that of its inference, and its network's name
+    _sent: (
+        tuple[int, int, str] | None
+    )  # the encoder's: its GUID, that of its inference, and its network's name
 
     @catches_everywhere
     def __enter__(self) -> Self:
         try:
             if self._end is not None:
-                raise RuntimeError("a span can be entered only once; call `span()` again for another")
+                raise RuntimeError(
+                    "a span can be entered only once; call `span()` again for another"
+                )
             tracer = self._tracer
             if tracer.tripwire.armed:
                 tracer.tripwire.trip()
@@ -76,7 +80,9 @@ class Span:
             self._end = end
             if self._start:
                 tracer = self._tracer
-                if tracer.enabled and len(tracer.queue) < tracer.capacity:  # what `put` would do, without the call
+                if (
+                    tracer.enabled and len(tracer.queue) < tracer.capacity
+                ):  # what `put` would do, without the call
                     tracer.queue.append(self)
                 else:
                     tracer.put(self)
@@ -87,7 +93,9 @@ class Span:
 
     def __call__(self, function: F) -> F:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise TypeError("a span around a generator would time its consumer too; put a `with` block inside it")
+            raise TypeError(
+                "a span around a generator would time its consumer too; put a `with` block inside it"
+            )
         fresh = self._fresh
 
         @functools.wraps(function)
@@ -176,7 +184,8 @@ class MeasuredSpan(Span):
             self._running.close()
             for instrument in instruments if self._tracer.enabled else ():
                 self._measurements += [
-                    (f"{instrument.name}/{m.name}", m.nanoseconds) for m in instrument.measurements()
+                    (f"{instrument.name}/{m.name}", m.nanoseconds)
+                    for m in instrument.measurements()
                 ]
                 for inference in instrument._inferences():
                     self._tracer.put(inference)
@@ -229,7 +238,9 @@ class Tracer:
         """For when it is disabled. It is quick, since an exiting program leaves little time to say what is lost."""
         items = list(self.queue)
         self.queue.clear()
-        self.count_drops(len(items) + sum(len(item.layers) for item in items if type(item) is Execution))
+        self.count_drops(
+            len(items) + sum(len(item.layers) for item in items if type(item) is Execution)
+        )
 
     def count_drops(self, count: int) -> None:
         next(itertools.islice(self._drops, count, count), None)  # advances it by `count`

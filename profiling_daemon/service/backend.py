@@ -31,8 +31,15 @@ def encode_values(timestamp: int, values: Mapping[int, int]) -> bytes:
     parts = []
     while values:
         times = max(1, min(values.values()) // MAX_VALUE)
-        parts.append(times * encode_capture(timestamp, [(uid, min(value, MAX_VALUE)) for uid, value in values.items()]))
-        values = {uid: rest for uid, value in values.items() if (rest := value - times * MAX_VALUE) > 0}
+        parts.append(
+            times
+            * encode_capture(
+                timestamp, [(uid, min(value, MAX_VALUE)) for uid, value in values.items()]
+            )
+        )
+        values = {
+            uid: rest for uid, value in values.items() if (rest := value - times * MAX_VALUE) > 0
+        }
     return b"".join(parts)
 
 
@@ -43,9 +50,13 @@ class Watch:
 
     def __init__(self) -> None:
         self.selected: set[int] = set()
-        self.known: set[int] = set()  # ever selected: deltas build up for these, as they do in a runtime
+        self.known: set[int] = (
+            set()
+        )  # ever selected: deltas build up for these, as they do in a runtime
         self.pending: Sums = {}
-        self.baselines: dict[int, int] = {}  # when those pending sums began that do not follow on from the last sent
+        self.baselines: dict[
+            int, int
+        ] = {}  # when those pending sums began that do not follow on from the last sent
         self.served = False
 
     def note_baselines(self, baselines: Mapping[int, int]) -> None:
@@ -59,7 +70,12 @@ class Backend:
     """Implements `BackendService`."""
 
     def __init__(
-        self, service: "ProfilingService", context: BackendContext, id: str, prefix: str, owner: object
+        self,
+        service: "ProfilingService",
+        context: BackendContext,
+        id: str,
+        prefix: str,
+        owner: object,
     ) -> None:
         self.context = context
         self.id = id
@@ -96,7 +112,9 @@ class Backend:
         return self._service.timeline.guids
 
     def push(self, values: CounterValues) -> None:
-        stamped = CounterValues(dict(values.values), values.timestamp_ns or self._service.schedule.clock())
+        stamped = CounterValues(
+            dict(values.values), values.timestamp_ns or self._service.schedule.clock()
+        )
         self._service.dispatch(lambda: self.guard(lambda: self._take_checked([stamped])))
 
     def counter_status(self, counter_id: int) -> CounterStatus:
@@ -105,7 +123,11 @@ class Backend:
         return CounterStatus(counter_id, global_id, enabled, self.period_us if enabled else 0)
 
     def active_counters(self) -> list[CounterStatus]:
-        return [self.counter_status(own) for own, uid in self.entry.global_ids.items() if uid in self.active]
+        return [
+            self.counter_status(own)
+            for own, uid in self.entry.global_ids.items()
+            if uid in self.active
+        ]
 
     def counters_changed(self) -> None:
         self._service.dispatch(lambda: self.guard(lambda: self._service.register(self)))
@@ -116,7 +138,9 @@ class Backend:
     def declare_deltas(self, deltas: set[int]) -> None:
         self._declared_at = self._service.schedule.clock()
         since_ns = self.context.counting_since_ns
-        self.baselines.declare(self.deltas, deltas, self._declared_at if since_ns is None else since_ns)
+        self.baselines.declare(
+            self.deltas, deltas, self._declared_at if since_ns is None else since_ns
+        )
         self.deltas = deltas
 
     def counted_since(self, since_ns: int, own_ids: Iterable[int]) -> None:
@@ -136,7 +160,11 @@ class Backend:
             self._stop()
             self._failed = True
             self.fault = self.fault if isinstance(error, RefusalError) else error
-            self._set_refusal(str(error) if isinstance(error, RefusalError) else f"{type(error).__name__}: {error}")
+            self._set_refusal(
+                str(error)
+                if isinstance(error, RefusalError)
+                else f"{type(error).__name__}: {error}"
+            )
 
     def route(self) -> None:
         """Asks the context for the union of all selections at the shortest period, unless it was asked already."""
@@ -151,7 +179,9 @@ class Backend:
         uninterrupted = self.active if period >= self.period_us else frozenset()
         self.baselines.interrupt((self.deltas & wanted) - uninterrupted, self.totals)
         self._stop()
-        self.totals = {uid: total for uid, total in self.totals.items() if uid in wanted or uid in self.deltas}
+        self.totals = {
+            uid: total for uid, total in self.totals.items() if uid in wanted or uid in self.deltas
+        }
         if self._failed:
             self._failed = False
             self._set_refusal("")
@@ -187,7 +217,13 @@ class Backend:
             # A delta with a baseline goes out at once, or what is counted later would be added to it.
             prompt = session.period_us <= self.period_us or not watch.served or bool(baselines)
             wants_all = len(watch.selected) == whole or uids <= watch.selected
-            if prompt and wants_all and watch.served and not (watch.pending or baselines) and session.outlet.ready:
+            if (
+                prompt
+                and wants_all
+                and watch.served
+                and not (watch.pending or baselines)
+                and session.outlet.ready
+            ):
                 session.outlet.write(packet)
             elif wanted := {uid: value for uid, value in values.items() if uid in watch.known}:
                 watch.note_baselines(baselines)
@@ -209,7 +245,9 @@ class Backend:
             self.baselines.interrupt(sent, self.totals)
             for uid in sent:
                 self.baselines.of_totals[uid] = watch.baselines.get(uid, UNKNOWN_TIME)
-            self.totals = {uid: total for uid, total in self.totals.items() if uid not in sent} | watch.pending
+            self.totals = {
+                uid: total for uid, total in self.totals.items() if uid not in sent
+            } | watch.pending
 
     def _poll_at_once(self) -> None:
         """Sets what built up unwatched apart. Half a period passes before the next, whose rate would be mere noise."""
@@ -224,7 +262,10 @@ class Backend:
 
     def _add(self, sums: Sums, timestamp: int, values: Mapping[int, int]) -> None:
         for uid, value in values.items():
-            sums[uid] = timestamp, (sums[uid][1] + value if uid in sums and uid in self.deltas else value)
+            sums[uid] = (
+                timestamp,
+                (sums[uid][1] + value if uid in sums and uid in self.deltas else value),
+            )
 
     def _take_checked(self, reports: Iterable[CounterValues]) -> None:
         for report in reports:
@@ -232,10 +273,14 @@ class Backend:
             for own, value in values:
                 is_delta = self._service.catalog.ids.global_id(self.id, own) in self.deltas
                 if not 0 <= value <= (MAX_DELTA if is_delta else MAX_VALUE):
-                    raise ValueError(f"{value} is out of range for counter {own}; declare a multiplier that fits it")
+                    raise ValueError(
+                        f"{value} is out of range for counter {own}; declare a multiplier that fits it"
+                    )
             timestamp = report.timestamp_ns or self._service.schedule.clock()
             if not isinstance(timestamp, Integral) or not 0 <= timestamp < 1 << 63:
-                raise ValueError(f"{timestamp!r} is no timestamp; take one from time.monotonic_ns()")
+                raise ValueError(
+                    f"{timestamp!r} is no timestamp; take one from time.monotonic_ns()"
+                )
             self.take(int(timestamp), values)
 
     def _stop(self) -> None:

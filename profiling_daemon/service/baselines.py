@@ -10,7 +10,9 @@ from collections.abc import Iterable, Mapping
 from protocol.codec import encode
 from protocol.extension import UNKNOWN_TIME, CountedSince
 
-Sums = dict[int, tuple[int, int]]  # global id -> (timestamp of the last value, sum of deltas or last absolute value)
+Sums = dict[
+    int, tuple[int, int]
+]  # global id -> (timestamp of the last value, sum of deltas or last absolute value)
 
 
 def encode_baselines(baselines: Mapping[int, int]) -> bytes:
@@ -18,7 +20,9 @@ def encode_baselines(baselines: Mapping[int, int]) -> bytes:
     by_time: dict[int, list[int]] = {}
     for uid, since_ns in baselines.items():
         by_time.setdefault(since_ns, []).append(uid)
-    return b"".join(encode(CountedSince(since_ns, tuple(uids))) for since_ns, uids in by_time.items())
+    return b"".join(
+        encode(CountedSince(since_ns, tuple(uids))) for since_ns, uids in by_time.items()
+    )
 
 
 class Baselines:
@@ -26,7 +30,9 @@ class Baselines:
 
     def __init__(self) -> None:
         self.of_totals: dict[int, int] = {}  # when each of the backend's totals began
-        self._of_next: dict[int, int] = {}  # when the next delta began, if it does not simply follow on
+        self._of_next: dict[
+            int, int
+        ] = {}  # when the next delta began, if it does not simply follow on
         self._lost_at = 0
 
     def declare(self, old: set[int], new: set[int], since_ns: int) -> None:

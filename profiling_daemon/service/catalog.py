@@ -34,17 +34,25 @@ class Entry:
     section: Section = _EMPTY
     global_ids: dict[int, int] = field(default_factory=dict)  # by the backend's own id
     categories: dict[str, str] = field(default_factory=dict)  # by the backend's own name
-    firsts: dict[_Part, int] = field(default_factory=dict)  # the global uid of each record that it declared
+    firsts: dict[_Part, int] = field(
+        default_factory=dict
+    )  # the global uid of each record that it declared
 
 
 class Catalog:
     def __init__(self) -> None:
         self.ids = CounterIdMap()
-        self._pools: dict[type, IdPool] = {CounterRecord: IdPool(), Device: IdPool(1), CounterSet: IdPool(1)}
+        self._pools: dict[type, IdPool] = {
+            CounterRecord: IdPool(),
+            Device: IdPool(1),
+            CounterSet: IdPool(1),
+        }
         self._categories: set[str] = set()
         self._size = 0
 
-    def replace(self, backend_id: str, old: Entry, own: CounterDirectory, prefix: str = "") -> Entry:
+    def replace(
+        self, backend_id: str, old: Entry, own: CounterDirectory, prefix: str = ""
+    ) -> Entry:
         """Records that have not changed keep their global ids. If this raises, nothing has changed."""
         if problem := inconsistency(own):
             raise ProfilingError(problem)
@@ -53,7 +61,9 @@ class Catalog:
             parts: list[_Part] = [*own.devices, *own.counter_sets, *own.counters]
             for part in parts:
                 new.firsts[part] = (
-                    old.firsts[part] if part in old.firsts else self._pools[type(part)].take(_width(part))
+                    old.firsts[part]
+                    if part in old.firsts
+                    else self._pools[type(part)].take(_width(part))
                 )
             for category in own.categories:
                 name = old.categories.get(category.name)
@@ -63,7 +73,9 @@ class Catalog:
                 self._categories.add(new.categories[category.name])
             new.section = Section.of(_translate(own, new))
             if self._size - old.section.size + new.section.size > MAX_DIRECTORY_SIZE:
-                raise ProfilingError(f"the directory of all counters would pass {MAX_DIRECTORY_SIZE} bytes")
+                raise ProfilingError(
+                    f"the directory of all counters would pass {MAX_DIRECTORY_SIZE} bytes"
+                )
         except Exception:
             self._release(new, keep=old)
             raise
@@ -101,5 +113,7 @@ def _translate(own: CounterDirectory, entry: Entry) -> CounterDirectory:
             counter_set=record.counter_set and sets[record.counter_set].uid,
         )
 
-    categories = (Category(entry.categories[c.name], tuple(map(counter, c.counters))) for c in own.categories)
+    categories = (
+        Category(entry.categories[c.name], tuple(map(counter, c.counters))) for c in own.categories
+    )
     return CounterDirectory(tuple(devices.values()), tuple(sets.values()), tuple(categories))

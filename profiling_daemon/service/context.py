@@ -6,7 +6,15 @@ from typing import Protocol
 
 from profiling_daemon.service.guids import GuidGenerator
 from profiling_daemon.service.timeline import TimelineWriter
-from protocol.packets import Category, CounterClass, CounterDirectory, CounterRecord, CounterSet, Device, Interpolation
+from protocol.packets import (
+    Category,
+    CounterClass,
+    CounterDirectory,
+    CounterRecord,
+    CounterSet,
+    Device,
+    Interpolation,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,8 +77,14 @@ class CounterRegistry:
     ) -> int:
         """Returns the counter's id. Core `k` of a per-core counter has that id plus `k`."""
         uid = self._next_id if id is None else id
-        kind = (CounterClass.ABSOLUTE, Interpolation.STEP) if absolute else (CounterClass.DELTA, Interpolation.LINEAR)
-        record = CounterRecord(uid, uid + cores - 1, name, description, *kind, multiplier, units, device, counter_set)
+        kind = (
+            (CounterClass.ABSOLUTE, Interpolation.STEP)
+            if absolute
+            else (CounterClass.DELTA, Interpolation.LINEAR)
+        )
+        record = CounterRecord(
+            uid, uid + cores - 1, name, description, *kind, multiplier, units, device, counter_set
+        )
         self._categories.setdefault(category, []).append(record)
         self._next_id = max(self._next_id, uid + cores)
         return uid
@@ -83,7 +97,9 @@ class CounterRegistry:
             self._categories.setdefault(category.name, []).extend(category.counters)
 
     def directory(self) -> CounterDirectory:
-        categories = tuple(Category(name, tuple(counters)) for name, counters in self._categories.items())
+        categories = tuple(
+            Category(name, tuple(counters)) for name, counters in self._categories.items()
+        )
         return CounterDirectory(tuple(self._devices), tuple(self._sets), categories)
 
 
@@ -121,9 +137,15 @@ class BackendContext:
     name: str = ""  # the class's name if empty
     service: BackendService  # set before the first call
     polled: bool = True  # False if the context only pushes, so that no timer need run for it
-    longest_period_us: int | None = None  # the service asks for no longer a period, and adds up for slower clients
-    counting_since_ns: int | None = None  # when its first deltas began: None for when declared, 0 if it is not known
-    sampled_at_once: bool = False  # also when its first counters are activated, which gives a capture an exact start
+    longest_period_us: int | None = (
+        None  # the service asks for no longer a period, and adds up for slower clients
+    )
+    counting_since_ns: int | None = (
+        None  # when its first deltas began: None for when declared, 0 if it is not known
+    )
+    sampled_at_once: bool = (
+        False  # also when its first counters are activated, which gives a capture an exact start
+    )
 
     def register_counters(self, registry: CounterRegistry) -> None:
         """Declares every counter."""

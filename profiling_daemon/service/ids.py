@@ -15,7 +15,9 @@ class CounterIdMap:
 
     def register(self, global_id: int, backend_id: str, own_id: int) -> None:
         if global_id in self._own or (backend_id, own_id) in self._global:
-            raise ValueError(f"global id {global_id}, or counter {own_id} of {backend_id!r}, is mapped already")
+            raise ValueError(
+                f"global id {global_id}, or counter {own_id} of {backend_id!r}, is mapped already"
+            )
         self._global[backend_id, own_id] = global_id
         self._own[global_id] = backend_id, own_id
 

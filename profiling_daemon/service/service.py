@@ -34,7 +34,9 @@ class ProfilingService:
         self.backends: dict[str, Backend] = {}
         self.sessions: dict[Session, None] = {}
         self.generation = 0  # counts changes to the directory
-        self.born: dict[int, int] = {}  # the generation in which each global id took its present meaning
+        self.born: dict[
+            int, int
+        ] = {}  # the generation in which each global id took its present meaning
 
     @property
     def capture_data(self) -> CaptureData:
@@ -112,7 +114,9 @@ class ProfilingService:
         self.generation += 1
         backend.entry, backend.generation = new, self.generation
         counters = new.section.directory.counters
-        backend.declare_deltas({uid for c in counters if c.counter_class is CounterClass.DELTA for uid in c.uids})
+        backend.declare_deltas(
+            {uid for c in counters if c.counter_class is CounterClass.DELTA for uid in c.uids}
+        )
         uids = set(new.global_ids.values())
         backend.totals = {uid: total for uid, total in backend.totals.items() if uid in uids}
         for uid in set(old.global_ids.values()) - uids:

@@ -57,7 +57,9 @@ class Session:
 
     def activates(self, backend: Backend) -> bool:
         """A host that is limited to some programs sees the machine's counters, but turns on no timeline beyond them."""
-        return self.wants_timeline and (self.scope is None or (backend.owner is not None and self.sees(backend)))
+        return self.wants_timeline and (
+            self.scope is None or (backend.owner is not None and self.sees(backend))
+        )
 
     def handle(self, packet: p.Packet) -> None:
         """Acts on a standard command. Per-job selections, which nothing here supports, are ignored as in Arm NN."""
@@ -68,7 +70,10 @@ class Session:
                 self._matches = None
                 chosen: dict[Backend, set[int]] = {}
                 for uid in uids:
-                    if uid in self._service.catalog.ids and self._service.born[uid] <= self._generation:
+                    if (
+                        uid in self._service.catalog.ids
+                        and self._service.born[uid] <= self._generation
+                    ):
                         chosen.setdefault(self._service.owner_of(uid), set()).add(uid)
                 self._select(period_us, lambda backend: chosen.get(backend, set()))
             case p.ActivateTimeline() | p.DeactivateTimeline():
@@ -105,11 +110,17 @@ class Session:
         selected: set[int] = set()
         if watch := backend.watches.get(self):
             watch.known &= set(backend.entry.global_ids.values())
-            watch.pending = {uid: total for uid, total in watch.pending.items() if uid in watch.known}
-            watch.baselines = {uid: since for uid, since in watch.baselines.items() if uid in watch.known}
+            watch.pending = {
+                uid: total for uid, total in watch.pending.items() if uid in watch.known
+            }
+            watch.baselines = {
+                uid: since for uid, since in watch.baselines.items() if uid in watch.known
+            }
             if not watch.pending:
                 self._owed.pop(backend, None)
-            watch.served = False  # nothing passes straight through until the host has the new directory
+            watch.served = (
+                False  # nothing passes straight through until the host has the new directory
+            )
             selected = watch.selected & watch.known
         if self.sees(backend):
             self._watch(backend, self._matching(backend) if self._matches else selected)
@@ -130,7 +141,13 @@ class Session:
     def _matching(self, backend: Backend) -> set[int]:
         matches = self._matches
         categories = backend.entry.section.directory.categories
-        return {uid for k in categories for c in k.counters if matches and matches(k.name, c.name) for uid in c.uids}
+        return {
+            uid
+            for k in categories
+            for c in k.counters
+            if matches and matches(k.name, c.name)
+            for uid in c.uids
+        }
 
     def _select(self, period_us: int, choose: Callable[[Backend], Iterable[int]]) -> None:
         if self.outlet.ready:
@@ -138,13 +155,17 @@ class Session:
         service = self._service
         backends = list(service.backends.values())
         chosen = {b: set(choose(b)) if period_us and self.sees(b) else set() for b in backends}
-        uids = sorted(uid for ids in chosen.values() for uid in ids if service.born[uid] <= self._generation)
+        uids = sorted(
+            uid for ids in chosen.values() for uid in ids if service.born[uid] <= self._generation
+        )
         period_us = max(period_us, service.shortest_period_us) if uids or self._matches else 0
         self.outlet.write(encode(p.PeriodicSelection(period_us, tuple(uids))))
         if period_us != self.period_us:
             self.period_us = period_us
             service.schedule.cancel(self._timer)
-            self._timer = service.schedule.every(period_us * 1000, self.flush, rank=1) if period_us else None
+            self._timer = (
+                service.schedule.every(period_us * 1000, self.flush, rank=1) if period_us else None
+            )
         for backend, ids in chosen.items():
             self._watch(backend, ids)
             backend.route()
@@ -157,7 +178,9 @@ class Session:
             self.outlet.refused(backend.id, backend.refusal)
         # A first delta holds everything so far, whoever was watching when it was sampled.
         backend.add_history(watch, uids - watch.known)
-        watch.pending = {uid: last for uid, last in watch.pending.items() if uid in uids or uid in backend.deltas}
+        watch.pending = {
+            uid: last for uid, last in watch.pending.items() if uid in uids or uid in backend.deltas
+        }
         watch.known |= uids
         watch.selected = uids
         if watch.pending:
@@ -167,7 +190,9 @@ class Session:
         del self._owed[backend]
         watch = backend.watches[self]
         by_time: dict[int, dict[int, int]] = {}
-        baselines = {uid: watch.baselines.pop(uid) for uid in watch.selected.intersection(watch.baselines)}
+        baselines = {
+            uid: watch.baselines.pop(uid) for uid in watch.selected.intersection(watch.baselines)
+        }
         if baselines and self.extended:
             self.outlet.write(encode_baselines(baselines))
         for uid in [uid for uid in watch.pending if uid in watch.selected]:
@@ -179,10 +204,14 @@ class Session:
 
     def _send_directory(self) -> None:
         service = self._service
-        data = encode_directory(tuple(b.entry.section for b in service.backends.values() if self.sees(b)))
+        data = encode_directory(
+            tuple(b.entry.section for b in service.backends.values() if self.sees(b))
+        )
         self._generation, self._directory_owed = service.generation, False
         service.schedule.cancel(self._directory_pause)
-        self._directory_pause = service.schedule.after(len(data) * _DIRECTORY_PAUSE_NS_PER_BYTE, self._end_pause)
+        self._directory_pause = service.schedule.after(
+            len(data) * _DIRECTORY_PAUSE_NS_PER_BYTE, self._end_pause
+        )
         self.outlet.write(data)
 
     def _end_pause(self) -> None:

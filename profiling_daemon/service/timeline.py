@@ -6,7 +6,16 @@ import time
 from collections.abc import Callable
 
 from profiling_daemon.service.guids import GuidGenerator
-from protocol.timeline import Entity, Event, EventClass, Label, Link, Record, Relationship, encode_record
+from protocol.timeline import (
+    Entity,
+    Event,
+    EventClass,
+    Label,
+    Link,
+    Record,
+    Relationship,
+    encode_record,
+)
 
 MAX_LABEL_SIZE = 1024  # bytes; any few records then fit one standard packet
 
@@ -26,11 +35,15 @@ class TimelineWriter:
     either way, so that a program does not begin to raise when someone begins to listen.
     """
 
-    def __init__(self, guids: GuidGenerator, write: Callable[[bytes], None] = lambda _: None) -> None:
+    def __init__(
+        self, guids: GuidGenerator, write: Callable[[bytes], None] = lambda _: None
+    ) -> None:
         self.guids = guids
         self.enabled = False
         self._write = write
-        self._on_use: Callable[[], None] = lambda: None  # the library's, which may turn `enabled` on
+        self._on_use: Callable[[], None] = lambda: (
+            None
+        )  # the library's, which may turn `enabled` on
 
     def label(self, text: str) -> int:
         label = label_record(text)
@@ -48,7 +61,9 @@ class TimelineWriter:
     def mark(self, entity: int, attribute: str, text: str) -> None:
         """Gives an entity a label, such as its `name`."""
         entity, key, value = _u64(entity), label_record(attribute), label_record(text)
-        self._send(key, value, Relationship(Link.LABEL, self.guids.next(), entity, value.guid, key.guid))
+        self._send(
+            key, value, Relationship(Link.LABEL, self.guids.next(), entity, value.guid, key.guid)
+        )
 
     def relationship(self, link: Link, head: int, tail: int, attribute: str) -> int:
         link, head, tail, key = Link(link), _u64(head), _u64(tail), label_record(attribute)
@@ -58,8 +73,15 @@ class TimelineWriter:
 
     def event(self, entity: int, event_class: str, timestamp_ns: int | None = None) -> int:
         """The classes `start_of_life` and `end_of_life` make an entity a span. The time is `time.monotonic_ns()`."""
-        entity, timestamp = _u64(entity), time.monotonic_ns() if timestamp_ns is None else _u64(timestamp_ns)
-        name, guid, kind = label_record(event_class), self.guids.next(), event_class_guid(event_class)
+        entity, timestamp = (
+            _u64(entity),
+            time.monotonic_ns() if timestamp_ns is None else _u64(timestamp_ns),
+        )
+        name, guid, kind = (
+            label_record(event_class),
+            self.guids.next(),
+            event_class_guid(event_class),
+        )
         self._send(
             name,
             EventClass(kind, name.guid),

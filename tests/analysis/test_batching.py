@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
 import protocol as p
-from profiling_daemon.analysis.analyzer import Analyzer
-from profiling_daemon.analysis.flat import write_csv
+from profiling_daemon.analysis.pipe.analyzer import Analyzer
 from profiling_daemon.analysis.report import document
 from profiling_daemon.analysis.summary import Summary
-from profiling_daemon.analysis.trace import write_perfetto
 from profiling_daemon.client.stream import Decoder
+from profiling_daemon.exports.table import write_csv
+from profiling_daemon.exports.trace import write_perfetto
 from protocol import extension as x
 from protocol.timeline import STATIC, pack_records
 from tests.peers import packets_of

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import protocol as p
-from profiling_daemon.analysis.columns import Records, unsigned
+from profiling_daemon.analysis.pipe.columns import Records, unsigned
 from protocol.codec import with_header
 from protocol.fields import parse
 from protocol.timeline import records_schema

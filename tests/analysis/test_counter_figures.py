@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import protocol as p
-from profiling_daemon.analysis.analyzer import Analyzer
+from profiling_daemon.analysis.pipe.analyzer import Analyzer
 from profiling_daemon.analysis.report import document
 from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.client.stream import Decoder

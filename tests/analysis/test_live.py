@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from profiling_daemon.analysis.analyzer import Analyzer
-from profiling_daemon.analysis.metrics import Metrics
+from profiling_daemon.analysis.pipe.analyzer import Analyzer
 from profiling_daemon.analysis.recent import Recent
 from profiling_daemon.client.stream import Decoder
+from profiling_daemon.exports.prometheus import Metrics
 from tests.scripts import Script, Span, events_of
 
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import protocol as p
-from profiling_daemon.analysis.analyzer import Analyzer
-from profiling_daemon.analysis.coverage import Coverage
-from profiling_daemon.analysis.metrics import Metrics
+from profiling_daemon.analysis.pipe.analyzer import Analyzer
+from profiling_daemon.analysis.pipe.coverage import Coverage
 from profiling_daemon.analysis.recent import Recent
 from profiling_daemon.analysis.report import document
 from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.client.stream import Decoder
+from profiling_daemon.exports.prometheus import Metrics
 from protocol import extension as x
 from tests.peers import packets_of
 from tests.processes import cli

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import protocol as p
-from profiling_daemon.analysis.analyzer import Analyzer
-from profiling_daemon.analysis.holes import SharedHoles
+from profiling_daemon.analysis.pipe.analyzer import Analyzer
+from profiling_daemon.analysis.pipe.holes import SharedHoles
 from profiling_daemon.analysis.report import NO_TIMELINE, document
 from profiling_daemon.analysis.statistics import Distribution
 from profiling_daemon.analysis.summary import Summary

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import protocol as p
 from profiling_daemon import Counter, Sample
-from profiling_daemon.analysis.metrics import Metrics
+from profiling_daemon.exports.prometheus import Metrics
 from tests.peers import directory
 from tests.scraping import Exporter, promtool
 from tests.timelines import Player

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from profiling_daemon.cli.top import Top
-from profiling_daemon.client.link import Link
+from profiling_daemon.client.connection import DaemonConnection
 from protocol.extension import RuntimeInfo
 from tests.processes import ROOT, cli
 from tests.reports import layer_counts, report_of
@@ -40,7 +40,7 @@ class Screen:
 
 @contextlib.asynccontextmanager
 async def top():
-    async with Link(None) as link, Top(link, None, 0.1).run_test(size=(80, 24)) as pilot:
+    async with DaemonConnection(None) as link, Top(link, None, 0.1).run_test(size=(80, 24)) as pilot:
         yield Screen(pilot)
 
 
@@ -74,7 +74,7 @@ async def test_a_real_runtime_from_its_arrival_through_its_timeline_to_its_depar
 
 
 async def test_it_turns_on_no_timeline_that_another_owner_of_the_pid_would_get_too(daemon):
-    async with Link(None) as link, (app := Top(link, None, 0.1)).run_test(size=(100, 24)) as pilot:
+    async with DaemonConnection(None) as link, (app := Top(link, None, 0.1)).run_test(size=(100, 24)) as pilot:
         for key in (1, 2):
             app._recent.feed(RuntimeInfo(key, 1, f"contained{key}", "contained", process_key=key), 0)
         screen = Screen(pilot)

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import protocol as p
-from profiling_daemon.daemon.asynchronous import holds_empty_inference, may_hold_empty_inference
+from profiling_daemon.daemon.runtimes.asynchronous import holds_empty_inference, may_hold_empty_inference
 from protocol import extension as x
 from protocol.framing import Framer
 from protocol.timeline import guess_thread_id_size

@@ -11,7 +11,7 @@ import pytest
 
 import protocol as p
 from profiling_daemon.client.capture import read_events
-from profiling_daemon.daemon import origin
+from profiling_daemon.daemon.runtimes import origin
 from protocol import extension as x
 from tests.peers import RawClient
 from tests.processes import CLI, cli, require

@@ -1,6 +1,6 @@
 import pytest
 
-from profiling_daemon.daemon.pace import CAPACITY, Pace
+from profiling_daemon.daemon.runtimes.pace import CAPACITY, Pace
 
 
 def simulate(pace, rate, start=0.0):

@@ -40,7 +40,10 @@ SOCKETFULS = 300  # inferences: four times what a socket holds
 # For each job: the function that stalls, and how a client or another runtime sets it off.
 JOBS = {
     "restating": ("protocol.structure:Structure.restate", lambda raw, other: raw(x.FollowTimelines())),
-    "replaying": ("profiling_daemon.daemon.ring:Ring.replay", lambda raw, other: raw(x.ReplayRequest(10**9))),
+    "replaying": (
+        "profiling_daemon.daemon.clients.flight_recorder:FlightRecorder.replay",
+        lambda raw, other: raw(x.ReplayRequest(10**9)),
+    ),
     "status": ("profiling_daemon.daemon.hub:Hub.status", lambda raw, other: raw(x.StatusRequest())),
     "selecting": ("profiling_daemon.service.session:Session.follow", lambda raw, other: raw(x.FollowCounters(1, ()))),
     "sampling": (

@@ -6,7 +6,7 @@ import pytest
 
 import protocol as p
 from profiling_daemon import ProfilingError
-from profiling_daemon.daemon.shares import Supply
+from profiling_daemon.daemon.runtimes.shares import Supply
 from protocol.timeline import STATIC, pack_records
 from tests.peers import directory
 from tests.processes import cli_json, require

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import protocol as p
 from profiling_daemon import CaptureError
-from profiling_daemon.analysis import flat, page, report, trace
-from profiling_daemon.analysis.analyzer import Analyzer
+from profiling_daemon.analysis import report
+from profiling_daemon.analysis.pipe.analyzer import Analyzer
 from profiling_daemon.cli import dump
 from profiling_daemon.client.capture import read_events, read_stream
-from profiling_daemon.daemon.feed import Feed
+from profiling_daemon.daemon.source import TimelineSource
+from profiling_daemon.exports import page, table, trace
 from protocol.codec import schemas
 from protocol.extension import RuntimeInfo
 from protocol.framing import first_boundary
@@ -40,15 +41,15 @@ def stream(data):
     assert 0 <= first_boundary(data, "<") <= len(data)
     with contextlib.suppress(p.PeerError):
         list(p.Target().receive(data))
-    feed = Feed(RuntimeInfo(1, 1, "", ""), None, lambda cause: None)
+    source = TimelineSource(RuntimeInfo(1, 1, "", ""), None, lambda cause: None)
     with contextlib.suppress(p.PeerError):
         for packet in p.Host().receive(data):
             if isinstance(packet, p.TimelineDirectory):
-                feed.begin(packet)
+                source.begin(packet)
             elif isinstance(packet, p.TimelineRun):
-                feed.check_clock(packet)
-                feed.sift(packet)
-    feed.restated()
+                source.check_clock(packet)
+                source.sift(packet)
+    source.restated()
 
 
 def capture(data):
@@ -63,7 +64,7 @@ def capture(data):
             with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
                 dump.dump(path)
         else:
-            write = trace.write_perfetto if len(data) % 4 == 2 else flat.write_csv
+            write = trace.write_perfetto if len(data) % 4 == 2 else table.write_csv
             write(Analyzer(2048).read(read_events(path)), io.BytesIO())
 
 

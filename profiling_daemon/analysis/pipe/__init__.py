@@ -1,0 +1,1 @@
+"""Reads PIPE timelines into the model."""

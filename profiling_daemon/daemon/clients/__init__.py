@@ -1,0 +1,1 @@
+"""The daemon as a target: its side of each client's connection."""

@@ -1,0 +1,288 @@
+"""One client's connection. To it, the daemon is an ordinary PIPE target that also speaks family 32."""
+
+import asyncio
+import os
+import socket
+from typing import TYPE_CHECKING, Any, cast
+
+from profiling_daemon import __version__
+from profiling_daemon.daemon.clients.outbox import Outbox
+from profiling_daemon.daemon.keeper import credentials
+from profiling_daemon.daemon.lineage import local_scope
+from profiling_daemon.daemon.logs import log
+from profiling_daemon.daemon.lookout import lookout
+from profiling_daemon.daemon.source import TimelineSource
+from profiling_daemon.service.session import Session
+from protocol import extension as x
+from protocol import packets as p
+from protocol.codec import encode
+from protocol.connection import Malformed, Received, Target
+from protocol.errors import PeerError
+from protocol.framing import MAX_DAEMON_PACKET_SIZE
+
+if TYPE_CHECKING:
+    from profiling_daemon.daemon.hub import Hub
+
+_MAX_COMMAND_SIZE = 4 + 2 * (p.MAX_UID + 1)  # a selection of every counter
+_MAX_PATTERNS_SIZE = 16384
+_WRITE_SIZE = 128 << 10
+_BEHIND_BYTES = 1 << 20  # past this, its values are added up instead of queued
+
+
+class ClientConnection(asyncio.Protocol):
+    """Implements `Outlet`. `pid` is the peer's, or 0 if it is remote."""
+
+    def __init__(self, hub: "Hub", peer: str, pid: int) -> None:
+        self.outbox = Outbox(hub.config.limits.client_queue)
+        self.follows_timelines = False
+        self.uid: int | None = None  # None if it is remote
+        self._hub = hub
+        self._limits = hub.config.limits
+        self._peer, self._pid = peer, pid
+        self._target = Target(limit=_MAX_COMMAND_SIZE)
+        self._session: Session | None = None
+        self._scope = x.Scope()
+        self._extended = False
+        self._paused = False
+        self._was_behind = False
+        self._closing = False
+        self._malformed = 0
+        self.closed = self._hub.loop.create_future()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        sock = transport.get_extra_info("socket")
+        if sock.family == socket.AF_UNIX:
+            self.uid = credentials(sock)[1]
+        metadata = p.Metadata(
+            os.getpid(),
+            "profiling-daemon",
+            x.DAEMON_INFO,
+            "",
+            __version__,
+            max_packet_size=MAX_DAEMON_PACKET_SIZE,
+        )
+        self._transport.write(self._target.send(metadata))
+        self._deadline = self._hub.loop.call_later(
+            self._limits.handshake_time, self._transport.abort
+        )
+        if len(self._hub.clients) >= self._limits.clients:
+            self.dismiss(
+                f"the daemon has {self._limits.clients} clients already, which is limits.clients"
+            )
+        else:
+            self._hub.clients[self] = None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        lookout.watch()
+        self._deadline.cancel()
+        self._leave()
+        self.closed.set_result(None)
+
+    def data_received(self, data: bytes) -> None:
+        lookout.watch()
+        try:
+            for packet in self._target.receive(data):
+                if not self._closing:
+                    self._handle(packet)
+        except PeerError as error:
+            self._hub.totals["malformed_packets"] += 1
+            self.dismiss(f"its stream cannot be followed: {error}")
+        self.flush()
+
+    def pause_writing(self) -> None:
+        self._paused = True
+
+    def resume_writing(self) -> None:
+        self._paused = False
+        self._hub.flush_soon(self, at_once=True)
+
+    @property
+    def scope(self) -> x.Scope:
+        return self._scope
+
+    @property
+    def ready(self) -> bool:
+        """A client that is behind only on timelines still gets its values, queued among them."""
+        return self.outbox.lasting_bytes < (_BEHIND_BYTES // 32 if self._paused else _BEHIND_BYTES)
+
+    def write(self, data: bytes) -> None:
+        self.outbox.put(data)
+        if self not in self._hub.unflushed:
+            self._hub.flush_soon(self)
+
+    def refused(self, backend_id: str, reason: str) -> None:
+        self.tell(x.Refusal(backend_id, reason))
+
+    def tell(self, packet: p.Packet) -> None:
+        if self._extended and self._session:
+            self.write(encode(packet))
+
+    def sees(self, source: object) -> bool:
+        """A client that is limited to some programs sees no plug-in's timeline."""
+        if not self._scope.pid:
+            return True
+        lineage = source.lineage if isinstance(source, TimelineSource) else None
+        return lineage is not None and lineage.is_within(self._scope)
+
+    def relay(self, source: TimelineSource, data: bytes, packets: int) -> None:
+        self.outbox.put_timeline(source, data, packets)
+        if (
+            self.outbox.timeline_bytes > min(_WRITE_SIZE, self._limits.client_queue // 2)
+            and not self._paused
+        ):
+            self.flush()
+        else:
+            self._hub.flush_soon(self)
+
+    def report_gap(self, source: TimelineSource, cause: str, size: int, packets: int) -> None:
+        if self._extended and self._session:
+            self.outbox.put_gap(source, cause, size, packets)
+            self._hub.flush_soon(self)
+
+    def flush(self) -> None:
+        if self._closing:
+            return
+        lookout.watch()
+        self._was_behind |= not self.ready
+        while (
+            not self._paused
+            and not self._transport.is_closing()
+            and (data := self.outbox.take(_WRITE_SIZE))
+        ):
+            self._transport.write(data)
+        if self.outbox.lasting_bytes > self._limits.client_backlog + self._limits.flight_recorder:
+            self.dismiss("it stopped reading, and what it is owed passed limits.client_backlog")
+        elif self._session and self._was_behind and self.ready:
+            self._session.flush()
+        self._was_behind = not self.ready
+
+    def finish(self, reason: str) -> None:
+        """Sends everything that it is owed, then says goodbye."""
+        if self._session:
+            self._session.flush(force=True)
+        while not self._transport.is_closing() and (data := self.outbox.take(_WRITE_SIZE)):
+            self._transport.write(data)
+        self._close(reason, self._extended)
+
+    def dismiss(self, reason: str) -> None:
+        log.warning("closed a client's connection", client=self._peer, cause=reason)
+        self._close(reason, self._extended or not self._session)
+
+    def status(self) -> dict[str, Any]:
+        session, outbox = self._session, self.outbox
+        return {
+            "peer": self._peer,
+            "period_us": session.period_us if session else 0,
+            "timeline": "activates"
+            if session and session.wants_timeline
+            else "follows" * self.follows_timelines or None,
+            "queued_bytes": outbox.timeline_bytes + outbox.lasting_bytes,
+            "dropped_bytes": outbox.dropped_bytes,
+            "dropped_packets": outbox.dropped_packets,
+            "malformed_packets": self._malformed,
+        }
+
+    def _close(self, reason: str, explain: bool) -> None:
+        if self._closing:
+            return
+        self._leave()
+        if not self._transport.is_closing():
+            self._transport.write(encode(x.Goodbye(reason)) if explain else b"")
+            self._transport.close()
+        self._deadline.cancel()
+        self._deadline = self._hub.loop.call_later(
+            self._limits.handshake_time, self._transport.abort
+        )
+
+    def _leave(self) -> None:
+        if not self._closing:
+            self._closing = True
+            session, self._session = self._session, None
+            self._hub.drop(self)
+            if session:
+                session.close()
+                log.debug("client left", client=self._peer)
+            self.outbox = Outbox(0)
+
+    def _handle(self, packet: Received) -> None:
+        session = self._session
+        if not self._extended and (
+            isinstance(packet, p.ActivateTimeline) or type(packet).__module__ == x.__name__
+        ):
+            self._extended = True
+            if session:
+                session.extended = True
+                self._greet()
+        match packet:
+            case x.Hello():
+                pass
+            case p.UnknownPacket():
+                self._hub.totals["unknown_packets"] += 1
+            case Malformed():
+                self._complain(str(packet))
+            case x.Scope() if not session:
+                self._scope = local_scope(packet, self._pid, is_local=self.uid is not None)
+            case p.Acknowledgement() if not session:
+                self._attach()
+            case p.Packet() if session and not isinstance(packet, x.Scope):
+                self._command(session, packet)
+            case _:
+                self._complain(
+                    f"{type(packet).__name__} is on the wrong side of the acknowledgement"
+                )
+
+    def _attach(self) -> None:
+        self._deadline.cancel()
+        if self._extended:
+            self._greet()
+        self._session = self._hub.service.attach(self, self.sees if self._scope.pid else None)
+        self._session.extended = self._extended
+        log.debug("client connected", client=self._peer)
+
+    def _greet(self) -> None:
+        for packet in [
+            self._hub.clock(),
+            *(source.info for source in self._hub.sources if self.sees(source)),
+        ]:
+            self.write(encode(packet))
+
+    def _command(self, session: Session, packet: p.Packet) -> None:
+        match packet:
+            case x.FollowCounters(period_us, patterns):
+                if sum(len(pattern) + 1 for pattern in patterns) > _MAX_PATTERNS_SIZE:
+                    return self.dismiss(
+                        f"its patterns are longer than {_MAX_PATTERNS_SIZE} characters in all"
+                    )
+                session.follow(period_us, x.matcher(patterns))
+            case x.FollowTimelines() | p.ActivateTimeline():
+                self._follow_timelines()
+                session.handle(packet)
+            case x.StatusRequest():
+                self.tell(x.Status(self._hub.status()))
+            case x.SyncRequest():
+                self._hub.catch_up()
+                session.flush(force=True)
+                self.tell(self._hub.clock())
+            case x.ReplayRequest(duration_ns) if self.ready:
+                self._hub.catch_up()
+                self._hub.flight_recorder.replay(self.outbox, duration_ns, self.sees)
+            case x.ReplayRequest():
+                self.dismiss("it asked for a replay before reading what it had been sent")
+            case _:
+                session.handle(packet)
+        return None
+
+    def _follow_timelines(self) -> None:
+        if not self.follows_timelines:
+            self.follows_timelines = True
+            for source in self._hub.sources:
+                if self.sees(source):
+                    self.outbox.put_structure(source)
+            self._hub.tell_follower(self)
+
+    def _complain(self, cause: str) -> None:
+        self._hub.totals["malformed_packets"] += 1
+        self._malformed += 1
+        if self._malformed == 1:
+            log.warning("skipped a malformed packet", client=self._peer, cause=cause)

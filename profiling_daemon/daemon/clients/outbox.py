@@ -1,0 +1,131 @@
+"""What waits for one client. Old timeline data gives way, and is counted; everything else keeps its place."""
+
+from collections import deque
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from profiling_daemon.daemon.source import TimelineSource
+from protocol.codec import encode
+from protocol.extension import TOO_SLOW, Gap, Source
+
+_JOINED_SIZE = 64 << 10  # small packets share an item, up to this size
+_ITEM_SIZE = 128  # what an item costs in memory beside its bytes
+
+
+@dataclass(slots=True)
+class _Timeline:
+    source: TimelineSource
+    data: bytes
+    packets: int  # 0 if it may not be dropped
+    remembered: bool
+
+
+@dataclass(slots=True)
+class _Loss:
+    source: TimelineSource
+    cause: str
+    weight: int
+    bytes: int = 0
+    packets: int = 0
+
+
+_Item = bytearray | _Timeline | _Loss
+
+
+class Outbox:
+    def __init__(self, timeline_limit: int) -> None:
+        self.timeline_bytes = 0
+        self.lasting_bytes = 0  # of what may not be dropped
+        self.dropped_bytes = 0
+        self.dropped_packets = 0
+        self._limit = timeline_limit
+        self._older: deque[_Item] = deque()  # nothing here may be dropped
+        self._newer: deque[_Item] = deque()
+        self._losses: dict[tuple[TimelineSource, str], _Loss] = {}
+        self._source: tuple[int, int, bool] | None = None
+        self._restated: WeakKeyDictionary[TimelineSource, int] = WeakKeyDictionary()
+
+    def put(self, data: bytes) -> None:
+        self.lasting_bytes += len(data)
+        if self._newer and type(last := self._newer[-1]) is bytearray and len(last) < _JOINED_SIZE:
+            last += data
+        else:
+            self._newer.append(bytearray(data))
+            self.lasting_bytes += _ITEM_SIZE
+
+    def put_lasting(self, source: TimelineSource, data: bytes, remembered: bool) -> None:
+        self._newer.append(_Timeline(source, data, 0, remembered))
+        self.lasting_bytes += len(data) + _ITEM_SIZE
+
+    def put_structure(self, source: TimelineSource) -> None:
+        for piece in source.restated_in_pieces():
+            self.put_lasting(source, piece, remembered=True)
+
+    def put_timeline(self, source: TimelineSource, data: bytes, packets: int) -> None:
+        self._newer.append(_Timeline(source, data, packets, False))
+        self.timeline_bytes += len(data) + _ITEM_SIZE
+        while self.timeline_bytes > self._limit:
+            item = self._newer.popleft()
+            if isinstance(item, _Timeline) and item.packets:
+                self.timeline_bytes -= len(item.data) + _ITEM_SIZE
+                self.dropped_bytes += len(item.data)
+                self.dropped_packets += item.packets
+                self._tally(self._older, item.source, TOO_SLOW, len(item.data), item.packets)
+            else:
+                self._older.append(item)
+
+    def put_gap(self, source: TimelineSource, cause: str, size: int, packets: int) -> None:
+        self._tally(self._newer, source, cause, size, packets)
+
+    def take(self, size: int) -> bytes:
+        """Whole packets, until they pass `size` bytes or run out."""
+        parts: list[bytes] = []
+        while size > 0 and (queue := self._older or self._newer):
+            item = queue.popleft()
+            if isinstance(item, bytearray):
+                self.lasting_bytes -= len(item) + _ITEM_SIZE
+                parts.append(bytes(item))
+            elif isinstance(item, _Timeline):
+                if item.packets:
+                    self.timeline_bytes -= len(item.data) + _ITEM_SIZE
+                else:
+                    self.lasting_bytes -= len(item.data) + _ITEM_SIZE
+                self._switch(parts, item.source, item.remembered)
+                parts.append(item.data)
+            else:
+                self._confess(parts, item)
+            size -= len(parts[-1])
+        return b"".join(parts)
+
+    def _tally(
+        self, queue: deque[_Item], source: TimelineSource, cause: str, size: int, packets: int
+    ) -> None:
+        if (loss := self._losses.get((source, cause))) is None:
+            loss = self._losses[source, cause] = _Loss(
+                source, cause, _ITEM_SIZE + source.structure.size
+            )
+            self.lasting_bytes += loss.weight
+            queue.append(loss)
+        loss.bytes += size
+        loss.packets += packets
+
+    def _confess(self, parts: list[bytes], loss: _Loss) -> None:
+        """What was dropped may have held structure, so that is said again, unless it has not changed since."""
+        source = loss.source
+        del self._losses[source, loss.cause]
+        self.lasting_bytes -= loss.weight
+        parts.append(encode(Gap(source.info.id, loss.cause, loss.bytes, loss.packets)))
+        if loss.cause is not TOO_SLOW:
+            return
+        pieces = source.restated_in_pieces()
+        version = hash(tuple(hash(piece) for piece in pieces))
+        if self._restated.get(source) != version:
+            self._restated[source] = version
+            for piece in reversed(pieces):
+                self._older.appendleft(_Timeline(source, piece, 0, remembered=True))
+                self.lasting_bytes += len(piece) + _ITEM_SIZE
+
+    def _switch(self, parts: list[bytes], source: TimelineSource, remembered: bool) -> None:
+        if (announced := (source.info.id, source.clock.offset_ns, remembered)) != self._source:
+            self._source = announced
+            parts.append(encode(Source(*announced)))

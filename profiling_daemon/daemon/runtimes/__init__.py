@@ -1,0 +1,1 @@
+"""The daemon as a host: its side of each runtime's connection."""

@@ -1,0 +1,1 @@
+"""The model in forms that others read: Perfetto, tables, pages and Prometheus."""

@@ -1,0 +1,59 @@
+"""The report as one HTML page, with no script and nothing fetched."""
+
+import functools
+import math
+
+import jinja2
+
+from profiling_daemon.analysis.counter_summary import CounterSummary
+from profiling_daemon.analysis.report import document
+from profiling_daemon.analysis.summary import NetworkSummary, Summary
+from profiling_daemon.exports import plots, tabulate
+from profiling_daemon.quantities import format_duration, format_rate, format_value
+
+
+def render(summary: Summary, title: str) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("profiling_daemon.exports", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    span = summary.start_ns or 0, summary.end_ns or 0
+    counters = [counter for counter in summary.counters.values() if not math.isnan(counter.mean)]
+    return environment.get_template("page.html").render(
+        title=title,
+        report=document(summary),
+        network_plots=[
+            [_network_plots(n, span) for n in r.networks.values()]
+            for r in summary.runtimes.values()
+        ],
+        counter_plots=[plot for counter in counters if (plot := _counter_plot(counter, span))],
+        unplotted=sum(counter.series is None for counter in counters),
+        tabulate=tabulate,
+        plots=plots,
+        format_duration=format_duration,
+    )
+
+
+def _network_plots(network: NetworkSummary, span: tuple[int, int]) -> list[plots.Plot]:
+    if not network.inferences:
+        return []
+    title = "Latency over time (mean, and the slowest in grey)"
+    return [
+        plots.histogram(network.inferences.durations),
+        plots.over_time(title, network.over_time, span, format_duration),
+    ]
+
+
+def _counter_plot(summary: CounterSummary, span: tuple[int, int]) -> plots.Plot | None:
+    counter = summary.counter
+    if (
+        summary.series is None
+        or not summary.series.buckets
+        or summary.least == summary.greatest == 0
+    ):
+        return None
+    show = functools.partial(format_value if counter.absolute else format_rate, units=counter.units)
+    return plots.over_time(f"{counter.category} / {counter.title}", summary.series, span, show)
