@@ -100,6 +100,10 @@ class Backend:
         self._next_poll_after = 0
 
     @property
+    def declared(self) -> Entry:
+        return self.entry
+
+    @property
     def profiling_enabled(self) -> bool:
         return bool(self._service.sessions)
 
