@@ -1,38 +1,47 @@
-"""The daemon's end of the hand-over: finds or starts the keeper, takes runtimes from it, and replaces it if it dies."""
+"""Takes runtimes from the keeper, keeps it told of them, and replaces it if it dies.
+
+A runtime's socket must stay open in at least one process. The keeper covers for a daemon that dies
+(see `keeper.py`), and this module covers for a keeper that dies: it has a copy of every listening
+socket and of every adopted runtime's, and gives them all to the next keeper.
+
+Every descriptor that arrives is a copy. To close it harms no program, and the keeper sends another
+when it is asked `again`. That is how a runtime waits while its user has too many.
+"""
 
 import asyncio
-import contextlib
-import errno
-import os
 import socket
-import subprocess
-import sys
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from profiling_daemon.address import ARMNN_ADDRESS, Address
+from profiling_daemon.address import Address
 from profiling_daemon.daemon import keeper
+from profiling_daemon.daemon.keeper_handshake import PATIENCE_SECONDS, Handshake
 from profiling_daemon.daemon.logs import log
 from profiling_daemon.errors import ProfilingError
 
-CONTROL_VARIABLE = "PROFILING_DAEMON_KEEPER"  # names the socket of a keeper that something else starts and restarts
-_PATIENCE_SECONDS = 10
-_RETRY_SECONDS = 0.2
+_POLL_SECONDS = 0.05  # between looks, while starting or closing
+_RESEND_SECONDS = 0.02
+_RETRY_SECONDS = 1
+_CATCH_UP_SECONDS = 2
 
 
 class Kept(Protocol):
-    def start(self) -> None: ...
+    """A runtime that the daemon has adopted."""
+
+    def start(self) -> None:
+        """Begins to read it. It may be released before this returns."""
 
     def descriptors(self) -> list[int]:
-        """The socket, then the journal if there is one."""
+        """Returns the socket, then the journal if there is one."""
 
 
 class KeeperLink:
-    """`adopt` is given each runtime's key, its socket, its journal, and whether a daemon has had it before.
+    """The daemon's connection to its keeper.
 
-    It is given at most `per_user` connections of one user, or fewer if descriptors are few. The rest wait with the
-    keeper, unread, until some of those leave.
+    `adopt` is given each runtime's key, its socket, its journal, and whether a daemon has had it
+    before. It is given at most `per_user` connections of one user, or fewer if descriptors are
+    few. The rest wait with the keeper, unread, until some of those leave.
     """
 
     def __init__(
@@ -41,49 +50,57 @@ class KeeperLink:
         adopt: Callable[[str, socket.socket, int | None, bool], Kept],
         per_user: int = 512,
     ) -> None:
-        self.pid = 0  # 0 while there is no keeper
-        self.for_good = (
-            False  # no daemon will follow this one, so `close` gives the sockets' names back
-        )
-        self._share = min(per_user, keeper.connections_per_user())
-        self._uids: dict[str, int] = {}  # of the adopted, by key
-        self._adopted_by_user: Counter[int] = Counter()
-        self._waiting: dict[int, deque[str]] = {}  # keys, by uid
-        self._asked_for: set[str] = set()
-        self._addresses = {address.unix_name: address for address in addresses}
+        self.pid = 0  # the keeper's, or 0 while there is none
+        self.for_good = False  # set it if no daemon will follow, and `close` frees the names
         self._adopt = adopt
+        self._share = min(per_user, keeper.connections_per_user())
         self._loop = asyncio.get_running_loop()
+        self._handshake = Handshake(addresses)
         self._channel: socket.socket | None = None
-        self._listeners: dict[str, int] = {}  # copies, so that the backlog outlives a keeper
-        self._kept: dict[str, Kept] = {}
-        self._unsent: dict[str, None] = {}
         self._replacing: asyncio.Task[None] | None = None
 
+        # Runtimes, by their keys.
+        self._adopted: dict[str, Kept] = {}
+        self._uids: dict[str, int] = {}
+        self._adopted_by_user: Counter[int] = Counter()
+        self._waiting: dict[int, deque[str]] = {}  # past their user's share, by uid
+        self._asked_for: set[str] = set()  # the keeper is to send them again
+        self._changed: dict[str, None] = {}  # the keeper has yet to be told; an ordered set
+
+        self._knows_sync = False
+        # For each `sync` that the keeper has yet to answer, in order: whom to tell.
+        self._syncs: deque[Callable[[bool], None]] = deque()
+
     async def open(self) -> None:
-        """Raises `ProfilingError` if a runtime socket cannot be had."""
-        deadline = self._loop.time() + _PATIENCE_SECONDS
+        """Finds or starts a keeper. Raises `ProfilingError` if a runtime socket cannot be had."""
+        deadline = self._loop.time() + PATIENCE_SECONDS
         while True:
             try:
-                self._channel, self.pid = await asyncio.to_thread(self._meet)
-                return
+                found = await asyncio.to_thread(self._handshake.connect)
+                break
             except OSError as error:  # one keeper is leaving, or systemd has yet to start the next
                 if self._loop.time() > deadline:
                     raise ProfilingError(f"cannot reach the keeper: {error}") from None
-                await asyncio.sleep(_RETRY_SECONDS / 4)
+                await asyncio.sleep(_POLL_SECONDS)
+        self._channel = found.channel
+        self.pid = found.pid
+        self._knows_sync = "sync" in found.optional_verbs
 
     def start(self) -> None:
+        """Begins to adopt runtimes."""
         assert self._channel
         self._channel.setblocking(False)
         self._loop.add_reader(self._channel, self.receive)
-        self._send()
+        self._send_changes()
 
     def update(self, key: str) -> None:
-        """The runtime has a new journal."""
-        self._unsent[key] = None
-        self._send()
+        """Gives the keeper a runtime's descriptors again, because it has a new journal."""
+        self._changed[key] = None
+        self._send_changes()
 
     def release(self, key: str) -> None:
-        del self._kept[key]
+        """Has the keeper close a runtime that has left, and lets its user's next one in."""
+        del self._adopted[key]
         uid = self._uids.pop(key)
         self._adopted_by_user[uid] -= 1
         self.update(key)
@@ -91,63 +108,106 @@ class KeeperLink:
             self._ask_again(self._waiting[uid].popleft())
 
     def users_at_share(self) -> list[int]:
-        """The uids whose next connections wait."""
+        """Returns the uids whose next connections will have to wait."""
         return sorted(uid for uid, count in self._adopted_by_user.items() if count >= self._share)
 
+    def catch_up(self, done: Callable[[bool], None]) -> None:
+        """Calls `done(True)` once the keeper has handed over every program connected so far.
+
+        It calls `done(False)` instead if there is no keeper, or it does not answer in time. A
+        keeper that is too old to be asked is taken to have sent all that it has.
+        """
+        self.receive()
+        if not self._channel:
+            done(False)
+            return
+        if not self._knows_sync:
+            done(True)
+            return
+        try:
+            keeper.send(self._channel, ["sync"], [])
+        except OSError:  # it is far behind, or gone
+            done(False)
+            return
+        finished = False
+
+        def finish(caught_up: bool) -> None:
+            nonlocal finished
+            if not finished:
+                finished = True
+                timer.cancel()
+                done(caught_up)
+
+        def give_up() -> None:
+            self.receive()  # it may be we who were late
+            finish(False)
+
+        timer = self._loop.call_later(_CATCH_UP_SECONDS, give_up)
+        self._syncs.append(finish)
+
     async def close(self) -> None:
-        """Waits until a keeper has every socket, so that ours can close."""
-        deadline = self._loop.time() + _PATIENCE_SECONDS
+        """Waits until a keeper has every socket, so that our copies can close, and hangs up."""
+        deadline = self._loop.time() + PATIENCE_SECONDS
         while True:
             self.receive()
-            if not self._kept or (self._channel and not self._unsent):
+            keeper_has_all = self._channel and not self._changed
+            if keeper_has_all or not self._adopted:
                 break
             if self._loop.time() > deadline:
                 log.error(
                     "no keeper took the sockets, so Arm NN programs will abort",
-                    runtimes=len(self._kept),
+                    runtimes=len(self._adopted),
                 )
                 break
-            await asyncio.sleep(_RETRY_SECONDS / 4)
+            await asyncio.sleep(_POLL_SECONDS)
         if self._replacing:
             self._replacing.cancel()
         if self.for_good and self._channel:
             self._loop.remove_reader(self._channel)
-            await asyncio.to_thread(self._give_names_back, self._channel)
+            await asyncio.to_thread(self._handshake.give_names_back, self._channel)
         self._disconnect()
 
     def receive(self) -> None:
+        """Acts on all that the keeper has sent."""
         while self._channel:
             try:
-                words, fds, whole = keeper.receive(self._channel)
+                words, fds, complete = keeper.receive(self._channel)
             except BlockingIOError:
                 return
             match words:
                 case []:
                     log.warning("the keeper has gone", pid=self.pid)
                     self._disconnect()
-                    self._replacing = self._loop.create_task(self._replace())
-                case ["runtime", key, returning, *_] if key not in self._kept and whole:
+                    self._replacing = self._loop.create_task(self._replace_keeper())
+                case ["runtime", key, *_] if key in self._adopted:
+                    pass
+                case ["runtime", key, returning, *_] if complete:
                     sock = socket.socket(fileno=fds.pop(0))
-                    self._take(key, sock, fds.pop() if fds else None, returning == "1")
-                case ["runtime", key, *_] if key not in self._kept:
+                    journal = fds.pop() if fds else None
+                    self._adopt_or_queue(key, sock, journal, returning == "1")
+                case ["runtime", key, *_]:
                     log.warning("out of file descriptors: a runtime waits with the keeper")
-                    self._loop.call_later(1, self._ask_again, key)
-            for fd in fds:
-                os.close(fd)
+                    self._loop.call_later(_RETRY_SECONDS, self._ask_again, key)
+                case ["synced", *_] if self._syncs:
+                    finish = self._syncs.popleft()
+                    finish(True)
+            keeper.close_all(fds)
 
-    def _take(self, key: str, sock: socket.socket, journal: int | None, returning: bool) -> None:
-        uid = keeper.credentials(sock)[1]
+    def _adopt_or_queue(
+        self, key: str, sock: socket.socket, journal: int | None, returning: bool
+    ) -> None:
+        uid = keeper.credentials(sock).uid
         asked_for = key in self._asked_for
         self._asked_for.discard(key)
-        if journal is None:  # or else the last daemon profiled it, and it keeps its place
-            if returning and not asked_for:  # it goes to the back, behind those that have places
-                sock.close()  # only our copy
-                self._ask_again(key)
-                return
-            if self._adopted_by_user[uid] >= self._share:
-                sock.close()
-                self._waiting.setdefault(uid, deque()).append(key)
-                return
+        # A runtime with a journal was profiled by the last daemon, and keeps its place.
+        if journal is None and returning and not asked_for:
+            sock.close()
+            self._ask_again(key)  # which puts it behind all those that have places
+            return
+        if journal is None and self._adopted_by_user[uid] >= self._share:
+            sock.close()
+            self._waiting.setdefault(uid, deque()).append(key)
+            return
         self._uids[key] = uid
         self._adopted_by_user[uid] += 1
         if self._adopted_by_user[uid] == self._share:
@@ -156,22 +216,8 @@ class KeeperLink:
                 uid=uid,
                 connections=self._share,
             )
-        self._kept[key] = self._adopt(key, sock, journal, returning)
-        self._kept[key].start()
-
-    def _give_names_back(self, channel: socket.socket) -> None:
-        """Returns once the names are free. The keeper goes on holding the runtimes that it has."""
-        with contextlib.suppress(OSError):  # a keeper that has gone holds no name
-            channel.settimeout(_PATIENCE_SECONDS)
-            keeper.send(channel, ["listen"], [])
-            while True:
-                words, fds, _ = keeper.receive(channel)
-                for fd in fds:
-                    os.close(fd)
-                if words[:1] in ([], ["ready"]):
-                    break
-        while self._listeners:
-            os.close(self._listeners.popitem()[1])
+        self._adopted[key] = self._adopt(key, sock, journal, returning)
+        self._adopted[key].start()
 
     def _ask_again(self, key: str) -> None:
         self._asked_for.add(key)
@@ -179,129 +225,41 @@ class KeeperLink:
             if self._channel:
                 keeper.send(self._channel, ["again", key], [])
         except OSError:
-            self._loop.call_later(1, self._ask_again, key)
+            self._loop.call_later(_RETRY_SECONDS, self._ask_again, key)
 
-    def _send(self) -> None:
-        for key in list(self._unsent) if self._channel else []:
-            assert self._channel
-            kept = self._kept.get(key)
+    def _send_changes(self) -> None:
+        if not self._channel:
+            return
+        for key in list(self._changed):
             try:
-                keeper.send(
-                    self._channel,
-                    ["keep" if kept else "release", key],
-                    kept.descriptors() if kept else [],
-                )
+                if key in self._adopted:
+                    keeper.send(self._channel, ["keep", key], self._adopted[key].descriptors())
+                else:
+                    keeper.send(self._channel, ["release", key], [])
             except OSError:  # it is behind, or gone
-                self._loop.call_later(_RETRY_SECONDS / 10, self._send)
+                self._loop.call_later(_RESEND_SECONDS, self._send_changes)
                 return
-            del self._unsent[key]
+            del self._changed[key]
 
     def _disconnect(self) -> None:
         if self._channel:
             self._loop.remove_reader(self._channel)
             self._channel.close()
-        self._channel, self.pid = None, 0
+        self._channel = None
+        self.pid = 0
         self._waiting.clear()
         self._asked_for.clear()
+        while self._syncs:
+            finish = self._syncs.popleft()
+            finish(False)
 
-    async def _replace(self) -> None:
+    async def _replace_keeper(self) -> None:
         while not self._channel:
             try:
                 await self.open()
             except ProfilingError as error:
                 log.error("there is no keeper", cause=str(error))
-                await asyncio.sleep(1)
-        log.info("a new keeper has the sockets", pid=self.pid, runtimes=len(self._kept))
-        self._unsent = dict.fromkeys(self._kept)
+                await asyncio.sleep(_RETRY_SECONDS)
+        log.info("a new keeper has the sockets", pid=self.pid, runtimes=len(self._adopted))
+        self._changed = dict.fromkeys(self._adopted)
         self.start()
-
-    def _meet(self) -> tuple[socket.socket, int]:
-        channel = self._find() or _spawn()
-        try:
-            channel.settimeout(_PATIENCE_SECONDS)
-            pid = self._check_greeting(channel)
-            for name, fd in self._listeners.items():
-                keeper.send(channel, ["listener", keeper.to_word(name)], [fd])
-            keeper.send(channel, ["listen", *map(keeper.to_word, self._addresses)], [])
-            while True:
-                words, fds, _ = keeper.receive(channel)
-                match words:
-                    case []:
-                        raise ConnectionError("it hung up")
-                    case ["ready", *_]:
-                        return channel, pid
-                    case ["failed", name, number, *_]:
-                        raise _bind_error(self._addresses[keeper.from_word(name)], int(number))
-                    case ["listener", name, *_] if fds:
-                        if (old := self._listeners.get(keeper.from_word(name))) is not None:
-                            fds.insert(0, old)
-                        self._listeners[keeper.from_word(name)] = fds.pop()
-                for fd in fds:
-                    os.close(fd)
-        except BaseException:
-            channel.close()
-            raise
-
-    def _check_greeting(self, channel: socket.socket) -> int:
-        if (uid := keeper.credentials(channel)[1]) != os.geteuid():
-            raise ProfilingError(
-                f"the keeper's socket belongs to another user (uid {uid}); stop their process first"
-            )
-        match keeper.receive(channel)[0]:
-            case ["busy", pid, *_]:
-                sockets = ", ".join(map(str, self._addresses.values()))
-                raise ProfilingError(
-                    f"another daemon (pid {pid}) already serves {sockets}. Use that one (--connect), or stop it"
-                )
-            case ["keeper", version, pid, *_] if int(version) > keeper.VERSION:
-                raise ProfilingError(
-                    f"the keeper (pid {pid}) is of a newer release, with hand-over version {version}. "
-                    "Run that release, or wait for the programs that it holds to end"
-                )
-            case ["keeper", _, pid, *_]:
-                return int(pid)
-        raise ConnectionError("it hung up")
-
-    def _find(self) -> socket.socket | None:
-        managed = os.environ.get(CONTROL_VARIABLE)
-        for name in [managed] if managed else map(keeper.control_name, self._addresses):
-            channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            channel.settimeout(_PATIENCE_SECONDS)
-            if not (number := channel.connect_ex(name)):
-                return channel
-            channel.close()
-            if managed:
-                raise OSError(number, os.strerror(number), managed)
-        return None
-
-
-def _spawn() -> socket.socket:
-    """In a session of its own and with no parent, so that nothing aimed at the daemon reaches it."""
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with theirs:
-        command = [sys.executable, "-I", "-S", keeper.__file__, "--detach", str(theirs.fileno())]
-        quiet = subprocess.DEVNULL
-        subprocess.call(
-            command,
-            stdin=quiet,
-            stdout=quiet,
-            stderr=quiet,
-            cwd="/",
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
-    return ours
-
-
-def _bind_error(address: Address, number: int) -> ProfilingError:
-    if number != errno.EADDRINUSE:
-        return ProfilingError(f"cannot listen for runtimes on {address}: {os.strerror(number)}")
-    owner = (
-        "gatord, or another user's or the system's daemon"
-        if address == ARMNN_ADDRESS
-        else "another program"
-    )
-    return ProfilingError(
-        f"the runtime socket {address} is already taken, probably by {owner}. "
-        "Stop that (`ss -xlp` names it), or choose another with --runtime-socket"
-    )

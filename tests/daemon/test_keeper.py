@@ -1,5 +1,6 @@
 """The keeper on a shared machine: each user's share of connections, and who has the runtime socket's name."""
 
+import asyncio
 import contextlib
 import os
 import resource
@@ -8,14 +9,15 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import protocol as p
-from profiling_daemon.address import ARMNN_ADDRESS
-from profiling_daemon.daemon import keeper
-from profiling_daemon.daemon.keeper_link import CONTROL_VARIABLE
+from profiling_daemon.address import ARMNN_ADDRESS, Address
+from profiling_daemon.daemon import keeper, keeper_link
+from profiling_daemon.daemon.keeper_handshake import CONTROL_VARIABLE
 from tests.processes import alive, limit, require
 from tests.waiting import TIMEOUT, wait_until
 
@@ -189,3 +191,64 @@ def test_giving_the_name_back_closes_nobody_in_the_backlog(processes, home):
                 keys.add(words[1])
                 os.close(fds[0])
         assert not (home / "runtimes").exists()
+
+
+@contextlib.asynccontextmanager
+async def linked(home):
+    """A link to the keeper that the environment names, and the keys that it has adopted."""
+    adopted = {}
+
+    def adopt(key, sock, journal, returning):
+        adopted[key] = sock
+        return SimpleNamespace(start=lambda: None, descriptors=lambda: [sock.fileno()])
+
+    link = keeper_link.KeeperLink([Address.parse(f"unix:{home}/runtimes")], adopt)
+    await link.open()
+    link.start()
+    try:
+        yield link, adopted
+    finally:
+        link.for_good = True
+        await link.close()
+        for sock in adopted.values():
+            sock.close()
+
+
+@pytest.fixture
+def own_keeper(processes, home, monkeypatch):
+    monkeypatch.setenv(CONTROL_VARIABLE, f"{home}/keeper")
+    return processes.start([sys.executable, "-I", "-S", keeper.__file__, "--control", home / "keeper"])
+
+
+async def test_catching_up_waits_for_programs_that_the_keeper_had_yet_to_accept(own_keeper, home, monkeypatch):
+    monkeypatch.setattr(keeper_link, "_CATCH_UP_SECONDS", TIMEOUT)
+    async with linked(home) as (link, adopted):
+        own_keeper.send_signal(signal.SIGSTOP)
+        for _ in range(100):  # more than the keeper accepts in one turn
+            with socket.socket(socket.AF_UNIX) as program:
+                program.connect(f"{home}/runtimes")
+        answer = asyncio.Future()
+        link.catch_up(lambda caught_up: answer.set_result((caught_up, len(adopted))))
+        own_keeper.send_signal(signal.SIGCONT)
+        assert await answer == (True, 100)
+
+
+async def test_catching_up_gives_up_on_a_stopped_keeper_and_ignores_its_late_answer(own_keeper, home, monkeypatch):
+    answers = asyncio.Queue()
+    async with linked(home) as (link, _):
+        own_keeper.send_signal(signal.SIGSTOP)
+        monkeypatch.setattr(keeper_link, "_CATCH_UP_SECONDS", 0.01)
+        link.catch_up(answers.put_nowait)
+        first = await answers.get()
+        own_keeper.send_signal(signal.SIGCONT)
+        monkeypatch.setattr(keeper_link, "_CATCH_UP_SECONDS", TIMEOUT)
+        link.catch_up(answers.put_nowait)
+        assert (first, await answers.get()) == (False, True)
+    assert answers.empty()
+
+
+async def test_catching_up_does_not_wait_for_the_released_keeper(released_keeper, home):
+    answers = []
+    async with linked(home) as (link, _):
+        link.catch_up(answers.append)
+        assert answers == [True]
