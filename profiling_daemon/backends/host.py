@@ -1,57 +1,77 @@
-"""The machine's CPUs, memory and pressure."""
+"""Counts the machine's CPU time, memory and pressure.
 
+To add a counter, declare it in `HostContext.register_counters` with a function that reads it.
+"""
+
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import psutil
 
+from profiling_daemon.backends.readings import Odometer, read_proc, ticks_to_ms
 from profiling_daemon.service.context import BackendContext, CounterRegistry, CounterValues
 
-_PRESSURE = {"cpu": "CPU", "memory": "Memory", "io": "I/O"}
+_PRESSURE_TITLES = {"cpu": "CPU", "memory": "Memory", "io": "I/O"}  # by file in /proc/pressure
+# The columns of a core's row in /proc/stat that count as busy.
+_BUSY_COLUMNS = {"user": 1, "nice": 2, "system": 3, "irq": 6, "softirq": 7}
 
 
-def read_proc(path: str) -> bytes:
-    """Without Python's file objects, which cost more than the kernel's work does."""
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        return b"".join(iter(lambda: os.read(fd, 1 << 16), b""))
-    finally:
-        os.close(fd)
+@dataclass(frozen=True, slots=True)
+class _Group:
+    """Counters that are read together."""
 
-
-class Odometer:
-    """Turns readings that only grow into deltas.
-
-    With `from_zero`, a key's first delta is its whole reading. Without, its first reading is only its baseline.
-    """
-
-    def __init__(self, from_zero: bool = True) -> None:
-        self._from_zero = from_zero
-        self._highest: dict[int, int] = {}
-
-    def advance(self, readings: dict[int, int]) -> dict[int, int]:
-        deltas = {}
-        for key, reading in readings.items():
-            before = self._highest.get(key, 0 if self._from_zero else reading)
-            self._highest[key] = max(before, reading)
-            deltas[key] = self._highest[key] - before
-        return deltas
+    uids: Sequence[int]
+    read: Callable[[], dict[int, int]]  # returns readings by their index in `uids`
+    is_delta: bool  # if so, a reading is a running count
 
 
 class HostContext(BackendContext):
-    """Times count from the daemon's start or, for a core that was offline then, from its first sample."""
+    """The machine's counters.
+
+    Times count from the daemon's start or, for a core that was offline then, from its first sample.
+    """
 
     name = "host"
     sampled_at_once = True
 
     def __init__(self) -> None:
-        self._readers: list[tuple[range, Callable[[int], dict[int, int]], bool]] = []
+        self._groups: list[_Group] = []
         self._active: set[int] = set()
         self._odometer = Odometer(from_zero=False)
 
     def register_counters(self, registry: CounterRegistry) -> None:
+        self._register_cpu(registry)
+        self._register_memory(registry)
+        self._register_pressure(registry)
+        for group in self._groups:
+            if group.is_delta:
+                self._sample(group, set(group.uids))  # sets where the counts begin
+
+    def activate_counters(self, period_us: int, counter_ids: Sequence[int]) -> None:
+        self._active = set(counter_ids)
+
+    def report_counter_values(self) -> Iterator[CounterValues]:
+        values: dict[int, int] = {}
+        for group in self._groups:
+            if not self._active.isdisjoint(group.uids):
+                values |= self._sample(group, self._active)
+        yield CounterValues(values)
+
+    def _sample(self, group: _Group, wanted: set[int]) -> dict[int, int]:
+        # A core that is plugged in later has no id, and one that is offline has no reading.
+        by_index = group.read()
+        readings = {
+            uid: by_index[index]
+            for index, uid in enumerate(group.uids)
+            if uid in wanted and index in by_index
+        }
+        return self._odometer.advance(readings) if group.is_delta else readings
+
+    def _register_cpu(self, registry: CounterRegistry) -> None:
         cores = os.sysconf("SC_NPROCESSORS_CONF")
-        busy = registry.counter(
+        first = registry.counter(
             "host",
             "CPU busy",
             description="Time that each core spent running anything",
@@ -60,75 +80,58 @@ class HostContext(BackendContext):
             cores=cores,
             device=registry.device("cpu", cores),
         )
-        self._readers.append((range(busy, busy + cores), _cpu_busy, True))
-        used, _ = (
-            registry.counter(
-                "host", name, description=description, units="bytes", multiplier=1024, absolute=True
-            )
-            for name, description in (
-                ("Memory used", "Memory that is not available"),
-                ("Memory available", "Memory that programs could take without swapping"),
-            )
+        self._groups.append(_Group(range(first, first + cores), _read_busy_ms, is_delta=True))
+
+    def _register_memory(self, registry: CounterRegistry) -> None:
+        gauge = functools.partial(
+            registry.counter, "host", units="bytes", multiplier=1024, absolute=True
         )
-        self._readers.append((range(used, used + 2), _memory, False))
-        for resource, title in _PRESSURE.items():
-            read = _pressure_reader(resource)
+        used = gauge("Memory used", description="Memory that is not available")
+        available = gauge(
+            "Memory available", description="Memory that programs could take without swapping"
+        )
+        self._groups.append(_Group([used, available], _read_memory_kib, is_delta=False))
+
+    def _register_pressure(self, registry: CounterRegistry) -> None:
+        for resource, title in _PRESSURE_TITLES.items():
+            read = functools.partial(_read_pressure_us, resource)
             try:
-                read(0)
+                read()
             except OSError:  # the kernel was built or booted without pressure accounting
                 continue
-            description = f"Time in which some task waited for {title}"
             uid = registry.counter(
                 "host",
                 f"{title} pressure",
-                description=description,
+                description=f"Time in which some task waited for {title}",
                 units="seconds",
                 multiplier=1e-6,
             )
-            self._readers.append((range(uid, uid + 1), read, True))
-        for uids, read, is_delta in self._readers:
-            if is_delta:
-                self._odometer.advance(
-                    {uid: value for uid, value in read(uids[0]).items() if uid in uids}
-                )
-
-    def activate_counters(self, period_us: int, counter_ids: Sequence[int]) -> None:
-        self._active = set(counter_ids)
-
-    def report_counter_values(self) -> Iterator[CounterValues]:
-        values: dict[int, int] = {}
-        for uids, read, is_delta in self._readers:
-            wanted = self._active.intersection(
-                uids
-            )  # a core that is plugged in later has no id of its own
-            if wanted:
-                readings = {uid: value for uid, value in read(uids[0]).items() if uid in wanted}
-                values |= self._odometer.advance(readings) if is_delta else readings
-        yield CounterValues(values)
+            self._groups.append(_Group([uid], read, is_delta=True))
 
 
-def _cpu_busy(first: int) -> dict[int, int]:
-    """psutil lists only the cores that are online and drops their numbers, which boards that park cores need."""
-    rows = (
-        line.split() for line in read_proc("/proc/stat").splitlines()[1:] if line.startswith(b"cpu")
-    )
-    tick = os.sysconf("SC_CLK_TCK")
-    user, nice, system, irq, softirq = 1, 2, 3, 6, 7
-    return {
-        first + int(row[0][3:]): sum(
-            int(row[column]) for column in (user, nice, system, irq, softirq)
-        )
-        * 1000
-        // tick
-        for row in rows
-    }
+def _read_busy_ms() -> dict[int, int]:
+    """Reads how long each core that is online has been busy, by its number.
+
+    psutil drops those numbers, and a board that parks cores needs them.
+    """
+    busy_ms = {}
+    _all_cores, *lines = read_proc("/proc/stat").splitlines()
+    for line in lines:
+        if line.startswith(b"cpu"):
+            row = line.split()
+            core = int(row[0].removeprefix(b"cpu"))
+            busy_ms[core] = ticks_to_ms(sum(int(row[column]) for column in _BUSY_COLUMNS.values()))
+    return busy_ms
 
 
-def _memory(first: int) -> dict[int, int]:
+def _read_memory_kib() -> dict[int, int]:
     memory = psutil.virtual_memory()
-    return {first: (memory.total - memory.available) // 1024, first + 1: memory.available // 1024}
+    used = memory.total - memory.available
+    return dict(enumerate([used // 1024, memory.available // 1024]))
 
 
-def _pressure_reader(resource: str) -> Callable[[int], dict[int, int]]:
-    path = f"/proc/pressure/{resource}"
-    return lambda uid: {uid: int(read_proc(path).splitlines()[0].rpartition(b"=")[2])}
+def _read_pressure_us(resource: str) -> dict[int, int]:
+    # The first line is like "some avg10=0.00 avg60=0.00 avg300=0.00 total=1234".
+    some, *_ = read_proc(f"/proc/pressure/{resource}").splitlines()
+    _, _, total = some.rpartition(b"=")
+    return {0: int(total)}

@@ -1,135 +1,207 @@
-"""What /proc says of a connected runtime's process: where it came from, and what it costs the machine."""
+"""Reads from /proc where a runtime's process came from, and what it costs the machine.
+
+A process's number in /proc, its *proc id* here, is usually its pid. It is not if the daemon has a
+pid namespace of its own but the outer /proc, as under `unshare --pid`.
+"""
 
 import contextlib
+import enum
 import functools
 import os
 import re
 import time
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from profiling_daemon.backends.host import Odometer, read_proc
+from profiling_daemon.backends.readings import TICKS_PER_SECOND, Odometer, read_proc, ticks_to_ms
 from profiling_daemon.service.context import BackendContext, CounterRegistry, CounterValues
 
-_CPU, _MINOR, _MAJOR, _VOLUNTARY, _INVOLUNTARY, _RESIDENT = range(6)
-_COUNTERS = (
-    (_CPU, "CPU time", "Time that the process ran, on all cores", "seconds", 1e-3),
-    (_MINOR, "Minor faults", "Page faults served from memory", None, 1),
-    (_MAJOR, "Major faults", "Page faults that waited for storage", None, 1),
-    (_VOLUNTARY, "Voluntary context switches", "Times that a thread waited", None, 1),
-    (_INVOLUNTARY, "Involuntary context switches", "Times that a thread was preempted", None, 1),
-    (_RESIDENT, "Resident memory", "Memory of the process that is in RAM", "bytes", 1024),
-)
-# Columns of /proc/PID/stat, counted from the one after the name.
-_STATE, _PARENT, _MINFLT, _MAJFLT, _UTIME, _STIME, _STARTED, _RSS = 0, 1, 7, 9, 11, 12, 19, 21
-_SWITCHES = re.compile(rb"ctxt_switches:\s+(\d+)")
-_WALKS = 3  # attempts to read a line of ancestors
+_ANCESTRY_ATTEMPTS = 3
+_SWITCHES = re.compile(rb"voluntary_ctxt_switches:\s+(\d+)\s+nonvoluntary_ctxt_switches:\s+(\d+)")
 
 
-def _stat(entry: int) -> list[bytes]:
-    """`entry` is a process's number in /proc."""
-    columns = read_proc(f"/proc/{entry}/stat").rpartition(b") ")[2].split()
-    if not columns or columns[_STATE] == b"X":  # it is being removed, and shows no parent any more
+class _Counter(enum.IntEnum):
+    """The ids of a process's counters."""
+
+    CPU_TIME = 0
+    MINOR_FAULTS = 1
+    MAJOR_FAULTS = 2
+    VOLUNTARY_SWITCHES = 3
+    INVOLUNTARY_SWITCHES = 4
+    RESIDENT_MEMORY = 5
+
+
+class _Description(NamedTuple):
+    name: str
+    text: str
+    units: str | None = None
+    multiplier: float = 1
+    absolute: bool = False
+
+
+_DESCRIPTIONS = {
+    _Counter.CPU_TIME: _Description(
+        "CPU time", "Time that the process ran, on all cores", units="seconds", multiplier=1e-3
+    ),
+    _Counter.MINOR_FAULTS: _Description("Minor faults", "Page faults served from memory"),
+    _Counter.MAJOR_FAULTS: _Description("Major faults", "Page faults that waited for storage"),
+    _Counter.VOLUNTARY_SWITCHES: _Description(
+        "Voluntary context switches", "Times that a thread waited"
+    ),
+    _Counter.INVOLUNTARY_SWITCHES: _Description(
+        "Involuntary context switches", "Times that a thread was preempted"
+    ),
+    _Counter.RESIDENT_MEMORY: _Description(
+        "Resident memory",
+        "Memory of the process that is in RAM",
+        units="bytes",
+        multiplier=1024,
+        absolute=True,
+    ),
+}
+
+
+class _Stat(NamedTuple):
+    """The columns of /proc/PID/stat that we use."""
+
+    parent: int  # a proc id
+    minor_faults: int
+    major_faults: int
+    user_ticks: int
+    system_ticks: int
+    start_ticks: int  # since the machine started
+    resident_pages: int
+
+
+class _Switches(NamedTuple):
+    voluntary: int = 0
+    involuntary: int = 0
+
+
+def _read_stat(proc_id: int) -> _Stat:
+    # Columns are counted from the one after the name, which is in brackets and may hold anything.
+    _, _, after_name = read_proc(f"/proc/{proc_id}/stat").rpartition(b") ")
+    if not after_name or after_name.startswith(b"X"):  # it is being removed, and has no parent
         raise ProcessLookupError
-    return columns
+    columns = after_name.split()
+    return _Stat(
+        parent=int(columns[1]),
+        minor_faults=int(columns[7]),
+        major_faults=int(columns[9]),
+        user_ticks=int(columns[11]),
+        system_ticks=int(columns[12]),
+        start_ticks=int(columns[19]),
+        resident_pages=int(columns[21]),
+    )
 
 
-def _numbers(path: str, key: bytes) -> list[int]:
+def _read_numbers(path: str, key: bytes) -> list[int]:
+    """Reads the numbers on the line that starts with `key`."""
     for line in read_proc(path).split(b"\n"):
         if line.startswith(key):
-            return [int(word) for word in line.split()[1:]]
+            return [int(word) for word in line.removeprefix(key).split()]
     return []
 
 
 @functools.cache
-def _depth() -> int:
-    """How far our pid namespace lies below that of /proc. `unshare --pid` alone leaves the outer /proc in place."""
-    return len(_numbers("/proc/self/status", b"NSpid:")[1:])
+def _namespace_depth() -> int:
+    """Returns how far our pid namespace lies below that of /proc."""
+    pids = _read_numbers("/proc/self/status", b"NSpid:")  # one for each namespace, outermost first
+    return max(0, len(pids) - 1)
 
 
-def _entry(pid: int) -> int:
-    """The number that /proc has for one of our pids."""
-    if not _depth():
+def _proc_id_of(pid: int) -> int:
+    if not _namespace_depth():
         return pid
     if not hasattr(os, "pidfd_open"):
         raise ProcessLookupError
     pidfd = os.pidfd_open(pid)
     try:
-        return _numbers(f"/proc/self/fdinfo/{pidfd}", b"Pid:")[0]
+        return _read_numbers(f"/proc/self/fdinfo/{pidfd}", b"Pid:")[0]
     finally:
         os.close(pidfd)
 
 
-def _pid(entry: int) -> int:
-    """Our pid for a number in /proc, or 0 if that process is outside our namespace."""
-    if not _depth() or not entry:
-        return entry
-    pids = _numbers(f"/proc/{entry}/status", b"NSpid:")
-    return pids[_depth()] if len(pids) > _depth() else 0
+def _pid_of(proc_id: int) -> int:
+    """Returns our pid for a process, or 0 if it is outside our namespace."""
+    depth = _namespace_depth()
+    if not depth or not proc_id:
+        return proc_id
+    pids = _read_numbers(f"/proc/{proc_id}/status", b"NSpid:")
+    return pids[depth] if len(pids) > depth else 0
 
 
 def ancestors(pid: int) -> list[int]:
-    """The parent, its parent and so on, as far as they can be read. Raises `OSError` if the process itself cannot."""
+    """Returns the pids of the parent, its parent and so on, as far as they can be read.
+
+    Raises `OSError` if the process itself cannot be read.
+    """
     chain: list[int] = []
-    for _ in range(_WALKS):
+    for _ in range(_ANCESTRY_ATTEMPTS):
         chain = []
-        entry = int(_stat(_entry(pid))[_PARENT])
-        with contextlib.suppress(
-            OSError
-        ):  # an ancestor has just exited, so its child has a new parent
-            while (parent := _pid(entry)) and parent not in chain:
-                chain.append(parent)
-                entry = int(_stat(entry)[_PARENT])
-            break
+        proc_id = _read_stat(_proc_id_of(pid)).parent
+        # If an ancestor has just exited, its child has a new parent, so start again.
+        with contextlib.suppress(OSError):
+            while True:
+                ancestor = _pid_of(proc_id)
+                if not ancestor or ancestor in chain:
+                    return chain
+                chain.append(ancestor)
+                proc_id = _read_stat(proc_id).parent
     return chain
 
 
 def start_time(pid: int) -> int:
-    """In clock ticks since the machine started. Raises `OSError` if the process cannot be read."""
-    return int(_stat(_entry(pid))[_STARTED])
+    """Returns when a process started, in clock ticks since the machine did. May raise `OSError`."""
+    return _read_stat(_proc_id_of(pid)).start_ticks
 
 
 def environment(pid: int) -> dict[str, str]:
-    """What the process was started with. Raises `OSError` if that cannot be read."""
-    settings = os.fsdecode(read_proc(f"/proc/{_entry(pid)}/environ")).split("\0")
-    return {name: value for name, _, value in (setting.partition("=") for setting in settings)}
+    """Returns the variables that a process was started with. May raise `OSError`."""
+    variables = {}
+    for setting in os.fsdecode(read_proc(f"/proc/{_proc_id_of(pid)}/environ")).split("\0"):
+        name, _, value = setting.partition("=")
+        variables[name] = value
+    return variables
 
 
-def _start_ns(ticks: int) -> int:
-    """When a process started, on the daemon's clock. Linux rounds that down to a tick, so the tick's end is taken."""
-    age_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - (ticks + 1) * 10**9 // os.sysconf(
-        "SC_CLK_TCK"
-    )
-    return max(0, time.monotonic_ns() - max(0, age_ns))
+def _start_on_our_clock(start_ticks: int) -> int:
+    # Linux rounds the start down to a tick, so take the tick's end.
+    since_boot_ns = (start_ticks + 1) * 10**9 // TICKS_PER_SECOND
+    age_ns = max(0, time.clock_gettime_ns(time.CLOCK_BOOTTIME) - since_boot_ns)
+    return max(0, time.monotonic_ns() - age_ns)
 
 
 class ProcessContext(BackendContext):
-    """Raises `OSError` if the process cannot be read. With `from_now`, what it has used so far is left out."""
+    """One process's counters. With `from_now`, what it has used so far is left out.
+
+    Raises `OSError` if the process cannot be read.
+    """
 
     sampled_at_once = True
 
     def __init__(self, name: str, pid: int, from_now: bool = False) -> None:
         self.name = name
-        self._entry = _entry(pid)
-        self._started = _stat(self._entry)[_STARTED]
-        self._active = set(range(len(_COUNTERS)))
+        self._proc_id = _proc_id_of(pid)
+        self._start_ticks = _read_stat(self._proc_id).start_ticks
+        self._active: set[int] = set(_Counter)
         self._odometer = Odometer()
-        self._threads: dict[str, list[int]] = {}
+        self._switches: dict[str, _Switches] = {}  # at the last sample, by thread
         if from_now:
-            list(self.report_counter_values())
+            list(self.report_counter_values())  # and throw it away
         else:
-            self.counting_since_ns = _start_ns(int(self._started))
+            self.counting_since_ns = _start_on_our_clock(self._start_ticks)
 
     def register_counters(self, registry: CounterRegistry) -> None:
-        for uid, name, description, units, multiplier in _COUNTERS:
-            absolute = uid == _RESIDENT
+        for counter, description in _DESCRIPTIONS.items():
             registry.counter(
                 "process",
-                name,
-                description=description,
-                units=units,
-                multiplier=multiplier,
-                absolute=absolute,
-                id=uid,
+                description.name,
+                description=description.text,
+                units=description.units,
+                multiplier=description.multiplier,
+                absolute=description.absolute,
+                id=counter.value,
             )
 
     def activate_counters(self, period_us: int, counter_ids: Sequence[int]) -> None:
@@ -137,43 +209,51 @@ class ProcessContext(BackendContext):
 
     def report_counter_values(self) -> Iterator[CounterValues]:
         try:
-            stat = _stat(self._entry)
-            if stat[_STARTED] != self._started:  # the pid has a new owner
+            stat = _read_stat(self._proc_id)
+            if stat.start_ticks != self._start_ticks:  # the pid has a new owner
                 return
-            switches = self._switches() if self._active & {_VOLUNTARY, _INVOLUNTARY} else {}
-        except (
-            FileNotFoundError,
-            ProcessLookupError,
-        ):  # it has exited, and its socket is about to say so
-            return
-        cpu = (int(stat[_UTIME]) + int(stat[_STIME])) * 1000 // os.sysconf("SC_CLK_TCK")
-        readings = {_CPU: cpu, _MINOR: int(stat[_MINFLT]), _MAJOR: int(stat[_MAJFLT])}
-        values = (
-            self._odometer.advance({uid: n for uid, n in readings.items() if uid in self._active})
-            | switches
-        )
-        if _RESIDENT in self._active and int(stat[_RSS]):  # it reads 0 while the process exits
-            values[_RESIDENT] = int(stat[_RSS]) * os.sysconf("SC_PAGE_SIZE") // 1024
+            switches = self._sample_switches()
+        except (FileNotFoundError, ProcessLookupError):
+            return  # it has exited, and its socket is about to say so
+        counts: dict[int, int] = {
+            _Counter.CPU_TIME: ticks_to_ms(stat.user_ticks + stat.system_ticks),
+            _Counter.MINOR_FAULTS: stat.minor_faults,
+            _Counter.MAJOR_FAULTS: stat.major_faults,
+        }
+        wanted = {uid: count for uid, count in counts.items() if uid in self._active}
+        values = self._odometer.advance(wanted) | switches
+        # The resident size reads 0 while the process exits.
+        if _Counter.RESIDENT_MEMORY in self._active and stat.resident_pages:
+            resident_bytes = stat.resident_pages * os.sysconf("SC_PAGE_SIZE")
+            values[_Counter.RESIDENT_MEMORY] = resident_bytes // 1024
         yield CounterValues(values)
 
-    def _switches(self) -> dict[int, int]:
-        """Linux counts these for each thread, and forgets a thread's count when it ends."""
-        threads = {}
-        for thread in os.listdir(f"/proc/{self._entry}/task"):
+    def _sample_switches(self) -> dict[int, int]:
+        """Returns the deltas of both kinds of context switch, if either is wanted.
+
+        Linux counts them for each thread and forgets a thread that ends, so a sum could shrink.
+        Each thread's growth is added up instead.
+        """
+        if self._active.isdisjoint({_Counter.VOLUNTARY_SWITCHES, _Counter.INVOLUNTARY_SWITCHES}):
+            return {}
+        by_thread = self._read_switches()
+        voluntary = 0
+        involuntary = 0
+        for thread, now in by_thread.items():
+            before = self._switches.get(thread) or _Switches()
+            voluntary += max(0, now.voluntary - before.voluntary)
+            involuntary += max(0, now.involuntary - before.involuntary)
+        self._switches = by_thread
+        return {_Counter.VOLUNTARY_SWITCHES: voluntary, _Counter.INVOLUNTARY_SWITCHES: involuntary}
+
+    def _read_switches(self) -> dict[str, _Switches]:
+        by_thread = {}
+        for thread in os.listdir(f"/proc/{self._proc_id}/task"):
             try:
-                threads[thread] = [
-                    int(n)
-                    for n in _SWITCHES.findall(
-                        read_proc(f"/proc/{self._entry}/task/{thread}/status")
-                    )
-                ]
-            except (FileNotFoundError, ProcessLookupError):
+                status = read_proc(f"/proc/{self._proc_id}/task/{thread}/status")
+            except (FileNotFoundError, ProcessLookupError):  # the thread has just ended
                 continue
-        before, self._threads = self._threads, threads
-        return {
-            uid: sum(
-                max(0, counts[kind] - before.get(thread, [0, 0])[kind])
-                for thread, counts in threads.items()
-            )
-            for kind, uid in enumerate((_VOLUNTARY, _INVOLUNTARY))
-        }
+            found = _SWITCHES.search(status)
+            if found:
+                by_thread[thread] = _Switches(*map(int, found.groups()))
+        return by_thread

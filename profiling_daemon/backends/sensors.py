@@ -1,4 +1,4 @@
-"""Temperatures and CPU frequencies, on machines that have them."""
+"""Reads temperatures and CPU frequencies, on machines that have them."""
 
 import os
 import time
@@ -12,7 +12,11 @@ from protocol.packets import MAX_VALUE
 
 
 class SensorContext(BackendContext):
-    """A sensor on a slow bus can take many milliseconds, so a thread reads them, and values come a period late."""
+    """The machine's sensors.
+
+    One on a slow bus can take many milliseconds to answer. So a thread reads them, and each poll
+    reports the reading that the last one started.
+    """
 
     name = "host_sensors"
 
@@ -24,6 +28,10 @@ class SensorContext(BackendContext):
         self._reading: Future[CounterValues] | None = None
 
     def register_counters(self, registry: CounterRegistry) -> None:
+        self._register_temperatures(registry)
+        self._register_frequencies(registry)
+
+    def _register_temperatures(self, registry: CounterRegistry) -> None:
         for sensor, path in find_thermometers(self._sysfs).items():
             uid = registry.counter(
                 self.name,
@@ -34,6 +42,8 @@ class SensorContext(BackendContext):
                 device=registry.device(sensor),
             )
             self._files[uid] = path
+
+    def _register_frequencies(self, registry: CounterRegistry) -> None:
         cores = os.sysconf("SC_NPROCESSORS_CONF")
         paths = [
             self._sysfs / f"devices/system/cpu/cpu{core}/cpufreq/scaling_cur_freq"
@@ -65,8 +75,7 @@ class SensorContext(BackendContext):
         values = {}
         for uid in sorted(active):
             value = read_number(self._files[uid])
-            if (
-                value is not None and 0 <= value <= MAX_VALUE
-            ):  # one that PIPE cannot carry would stop the backend
+            # A value that PIPE cannot carry would stop the whole backend.
+            if value is not None and 0 <= value <= MAX_VALUE:
                 values[uid] = value
         return CounterValues(values, time.monotonic_ns())

@@ -1,12 +1,13 @@
 """Finds the temperature sensors in sysfs: those of hwmon chips, and thermal zones.
 
-psutil cannot do this: it drops the zones once any chip exists, and loses every sensor when one answers EAGAIN.
+psutil cannot do this: it drops the zones once any chip exists, and loses every sensor when one
+answers EAGAIN.
 """
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from profiling_daemon.backends.host import read_proc
+from profiling_daemon.backends.readings import read_proc
 from profiling_daemon.service.catalog import unique_name
 
 
@@ -18,7 +19,7 @@ class _Sensor:
 
 
 def read_number(path: Path) -> int | None:
-    """None if the device is asleep, broken or gone."""
+    """Reads a sensor's file. Returns None if the device is asleep, broken or gone."""
     try:
         return int(read_proc(str(path)))
     except (OSError, ValueError):
@@ -26,10 +27,11 @@ def read_number(path: Path) -> int | None:
 
 
 def find_thermometers(sysfs: Path) -> dict[str, Path]:
-    """Each sensor's file of millidegrees, by a unique name.
+    """Returns each sensor's file of millidegrees, by a unique name.
 
-    A sensor that does not answer now is listed too, since a GPU's wakes with the GPU. Names that repeat are numbered in
-    a fixed order, because dashboards depend on them: sensors that answer come first, and chips come before zones.
+    A sensor that does not answer now is listed too, since a GPU's wakes with the GPU. Names that
+    repeat are numbered in a fixed order, because dashboards depend on them: sensors that answer
+    come first, and chips come before zones.
     """
     answering: dict[str, list[_Sensor]] = {}  # by chip
     silent = []
@@ -41,7 +43,8 @@ def find_thermometers(sysfs: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for sensors in [*answering.values(), silent]:
         for sensor in sensors:
-            found[unique_name(f"{sensor.chip} {sensor.label}".strip(), found)] = sensor.path
+            name = f"{sensor.chip} {sensor.label}".strip()
+            found[unique_name(name, found)] = sensor.path
     return found
 
 
@@ -49,13 +52,12 @@ def _chip_sensors(sysfs: Path) -> list[_Sensor]:
     chips = sysfs / "class/hwmon"
     inputs = [
         *chips.glob("hwmon*/temp*_input"),
-        *chips.glob("hwmon*/device/temp*_input"),
-    ]  # old drivers use the second
+        *chips.glob("hwmon*/device/temp*_input"),  # where old drivers put them
+    ]
     sensors = []
     for path in sorted(inputs, key=lambda path: str(path).removesuffix("_input")):
-        directory = (
-            path.parent.resolve()
-        )  # once a chip is unplugged, another may be given its number
+        # Resolve the link, because another chip may be given the number of one that is unplugged.
+        directory = path.parent.resolve()
         chip = _read_name(directory / "name") or directory.name
         label = _read_name(directory / path.name.replace("_input", "_label"))
         sensors.append(_Sensor(chip, label, directory / path.name))
@@ -63,7 +65,10 @@ def _chip_sensors(sysfs: Path) -> list[_Sensor]:
 
 
 def _zones(sysfs: Path) -> list[_Sensor]:
-    """Leaves out those that the kernel also shows as a chip: it makes one for a type, under that type's first zone."""
+    """Finds the thermal zones, except those that the kernel also shows as a chip.
+
+    It makes one chip for each type of zone, under the first zone of that type.
+    """
     directories = sorted(sysfs.glob("class/thermal/thermal_zone*"))
     types = {
         directory: _read_name(directory / "type") or directory.name for directory in directories

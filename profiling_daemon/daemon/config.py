@@ -1,4 +1,9 @@
-"""The daemon's settings, and the TOML file that holds them."""
+"""Reads the daemon's settings from a TOML file.
+
+Each setting is a field of `Config` or `Limits`, declared with its default and its parser. A parser
+takes the value from the file, and returns the setting or raises `ValueError`. To add one, add a
+field here, a row to `docs/configuration.md`, and a line to `systemd/config.toml`.
+"""
 
 import dataclasses
 import difflib
@@ -14,11 +19,12 @@ from profiling_daemon.errors import ProfilingError
 from profiling_daemon.quantities import format_duration, format_size, parse_duration, parse_size
 
 T = TypeVar("T")
+_Parser = Callable[[object], Any]
 _MAX_FILE_SIZE = 1 << 20
 
 
 def nearest(word: str, choices: Collection[str]) -> str:
-    """The end of a sentence that says what is valid."""
+    """Returns advice to end an error message with: the closest choice, or else all of them."""
     close = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.5)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
 
@@ -29,39 +35,52 @@ def _typed(value: object, kind: type[T], expected: str) -> T:
     return value
 
 
-def _ranged(
-    parse: Callable[[Any], float], low: float, high: float, show: Callable[[float], str]
-) -> Callable[..., Any]:
-    def check(value: object) -> float:
-        if not low <= (number := parse(value)) <= high:
-            raise ValueError(
-                f"{value!r} is out of range; the nearest valid value is {show(min(max(number, low), high))}"
-            )
+def _within(
+    parse: Callable[[object], float], low: float, high: float, show: Callable[[float], str]
+) -> _Parser:
+    """Adds a check of the range to a number's parser. `show` formats a bound for the error."""
+
+    def parse_and_check(value: object) -> float:
+        number = parse(value)
+        if not low <= number <= high:
+            bound = show(min(max(number, low), high))
+            raise ValueError(f"{value!r} is out of range; the nearest valid value is {bound}")
         return number
 
-    return check
+    return parse_and_check
 
 
-def _count(high: int = 1_000_000) -> Callable[..., Any]:
-    return _ranged(lambda value: _typed(value, int, "a whole number without quotes"), 1, high, str)
+def _count(high: int = 1_000_000) -> _Parser:
+    def parse(value: object) -> int:
+        return _typed(value, int, "a whole number without quotes")
+
+    return _within(parse, 1, high, str)
 
 
-def _size(low: int, high: int) -> Callable[..., Any]:
-    return _ranged(
-        lambda value: value if type(value) is int else parse_size(str(value)),
-        low,
-        high,
-        format_size,
-    )
+def _size(low: int, high: int) -> _Parser:
+    """Makes a parser of bytes, given as a number or as a text such as "16MiB"."""
+
+    def parse(value: object) -> int:
+        return value if type(value) is int else parse_size(str(value))
+
+    return _within(parse, low, high, format_size)
 
 
-def _duration(low: float, high: float) -> Callable[..., Any]:
-    return _ranged(
-        lambda value: parse_duration(str(value)),
-        low,
-        high,
-        lambda seconds: format_duration(seconds * 1e9),
-    )
+def _duration(low: float, high: float) -> _Parser:
+    """Makes a parser of seconds, given as a text such as "10ms"."""
+
+    def parse(value: object) -> float:
+        return parse_duration(str(value))
+
+    return _within(parse, low, high, lambda seconds: format_duration(seconds * 1e9))
+
+
+def _boolean(value: object) -> bool:
+    return _typed(value, bool, "true or false, without quotes")
+
+
+def _path(value: object) -> Path:
+    return Path(_typed(value, str, "a path in quotes")).expanduser()
 
 
 def _addresses(value: object) -> tuple[Address, ...]:
@@ -70,7 +89,8 @@ def _addresses(value: object) -> tuple[Address, ...]:
 
 
 def _level(value: object) -> str:
-    if (level := str(value).lower()) not in LEVELS:
+    level = str(value).lower()
+    if level not in LEVELS:
         raise ValueError(f"{value!r} is not a log level; {nearest(level, LEVELS)}")
     return level
 
@@ -83,18 +103,22 @@ def _backends(value: object) -> dict[str, dict[str, Any]]:
     }
 
 
-def _setting(default: T, parse: Callable[[Any], Any]) -> T:
+def _limits(value: object) -> "Limits":
+    return _parse_table(Limits, _typed(value, dict, "a table"), prefix="limits.")
+
+
+def _setting(default: T, parse: _Parser) -> T:
+    """Declares a field that the file may set."""
     return field(default_factory=lambda: default, metadata={"parse": parse})
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """`docs/configuration.md` gives each one's reason, and what happens past it."""
+    """The `[limits]` table, in bytes and seconds. `docs/configuration.md` explains each."""
 
     packet_size: int = _setting(1 << 20, _size(4096, 16 << 20))
-    counters_per_runtime: int = _setting(
-        1024, _count(2000)
-    )  # a selection of more would not fit one command
+    # A selection of more than 2000 counters would not fit one command.
+    counters_per_runtime: int = _setting(1024, _count(2000))
     structure_per_runtime: int = _setting(32 << 20, _size(4096, 1 << 30))
     runtimes: int = _setting(1024, _count())
     runtimes_per_user: int = _setting(256, _count())
@@ -112,50 +136,55 @@ class Limits:
 
 @dataclass(frozen=True, slots=True)
 class Config:
+    """All of the daemon's settings."""
+
     listen: tuple[Address, ...] = _setting((), _addresses)
     runtime_sockets: tuple[Address, ...] = _setting((), _addresses)
-    tls: Path | None = _setting(
-        None, lambda value: Path(_typed(value, str, "a path in quotes")).expanduser()
-    )
-    counters_with_timeline: bool = _setting(
-        False, lambda value: _typed(value, bool, "true or false, without quotes")
-    )
+    tls: Path | None = _setting(None, _path)
+    counters_with_timeline: bool = _setting(False, _boolean)
     log_level: str = _setting("info", _level)
-    limits: Limits = _setting(
-        Limits(), lambda value: _build(Limits, _typed(value, dict, "a table"), "limits.")
-    )
+    limits: Limits = _setting(Limits(), _limits)
+    # Each plug-in's options, by its name.
     backends: dict[str, dict[str, Any]] = field(default_factory=dict, metadata={"parse": _backends})
 
 
-_KEYS = [f.name for f in dataclasses.fields(Config)] + [
-    f"limits.{f.name}" for f in dataclasses.fields(Limits)
-]
+_Table = TypeVar("_Table", Config, Limits)
+_TOP_KEYS = [setting.name for setting in dataclasses.fields(Config)]
+_LIMIT_KEYS = [setting.name for setting in dataclasses.fields(Limits)]
 
 
-def _build(kind: Any, table: dict[str, Any], prefix: str = "") -> Any:
+def _unknown_key_error(key: str, prefix: str) -> ProfilingError:
+    name = prefix + key
+    if key in _TOP_KEYS:
+        return ProfilingError(f"the key {name!r} is misplaced: it belongs above the first [table]")
+    if key in _LIMIT_KEYS:
+        return ProfilingError(f"the key {name!r} is misplaced: it belongs under [limits]")
+    known = _TOP_KEYS + [f"limits.{limit}" for limit in _LIMIT_KEYS]
+    return ProfilingError(f"unknown key {name!r}; {nearest(name, known)}")
+
+
+def _parse_table(kind: type[_Table], table: dict[str, Any], prefix: str = "") -> _Table:
+    """Parses one table of the file. `prefix` goes before its keys in error messages."""
     parsers = {setting.name: setting.metadata["parse"] for setting in dataclasses.fields(kind)}
-    values = {}
+    settings = {}
     for key, value in table.items():
         if key not in parsers:
-            places = [known for known in _KEYS if known.rpartition(".")[2] == key]
-            if places:
-                where = "under [limits]" if "." in places[0] else "above the first [table]"
-                raise ProfilingError(f"the key {prefix + key!r} is misplaced: it belongs {where}")
-            raise ProfilingError(f"unknown key {prefix + key!r}; {nearest(prefix + key, _KEYS)}")
+            raise _unknown_key_error(key, prefix)
         try:
-            values[key] = parsers[key](value)
+            settings[key] = parsers[key](value)
         except ValueError as error:
             raise ProfilingError(f"{prefix}{key}: {error}") from None
-    return kind(**values)
+    return kind(**settings)
 
 
 def load(path: Path) -> Config:
+    """Reads a configuration file, or raises a `ProfilingError` that says how to mend it."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_MAX_FILE_SIZE + 1)
         if len(text) > _MAX_FILE_SIZE:
             raise ProfilingError(f"it is larger than {format_size(_MAX_FILE_SIZE)}")
-        config: Config = _build(Config, tomllib.loads(text))
+        config = _parse_table(Config, tomllib.loads(text))
     except OSError as error:
         raise ProfilingError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -166,4 +195,7 @@ def load(path: Path) -> Config:
         raise ProfilingError(f"{path} is not valid TOML: {error}") from None
     except ProfilingError as error:
         raise ProfilingError(f"{path}: {error}") from None
-    return dataclasses.replace(config, tls=config.tls and path.absolute().parent / config.tls)
+    if config.tls is None:
+        return config
+    # A relative path starts from the file's folder.
+    return dataclasses.replace(config, tls=path.absolute().parent / config.tls)

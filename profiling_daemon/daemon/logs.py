@@ -1,9 +1,10 @@
-"""Logs: readable on a terminal, JSON elsewhere, and never more than a set number of lines a minute."""
+"""Sets up logging: readable on a terminal, JSON elsewhere, and limited in lines a minute."""
 
 import contextlib
 import os
 import sys
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import structlog
@@ -11,63 +12,82 @@ from structlog.typing import EventDict, FilteringBoundLogger, Processor
 
 log: FilteringBoundLogger = structlog.get_logger()
 
-LEVELS = {"debug": 7, "info": 6, "warning": 4, "error": 3}  # with their priorities in the journal
+LEVELS = {"debug": 7, "info": 6, "warning": 4, "error": 3}  # with their priorities in journald
+_STDERR = 2
+
+
+@dataclass(slots=True)
+class _Usage:
+    """How much one kind of event has logged lately."""
+
+    minute_began: float
+    written: int = 0  # in this minute
+    left_out: int = 0  # since the last line that was written
 
 
 class RateLimit:
-    """Each kind of event has its own allowance, so a flood of one cannot hide another."""
+    """A structlog processor that drops lines past an allowance, and says that it did.
+
+    Each kind of event has an allowance of its own, so that a flood of one cannot hide another.
+    """
 
     def __init__(self, lines_per_minute: int) -> None:
-        self.suppressed = 0
+        self.suppressed = 0  # lines of all kinds, since the start
         self._allowance = lines_per_minute
-        self._kinds: dict[
-            str, tuple[float, int, int]
-        ] = {}  # when the minute began, lines written, lines left out
+        self._usage: dict[str, _Usage] = {}  # by the event's message
 
     def __call__(self, logger: Any, level: str, event: EventDict) -> EventDict:
         now = time.monotonic()
-        began, written, left_out = self._kinds.get(event["event"], (now, 0, 0))
-        if now - began >= 60:
-            began, written = now, 0
-        if written >= self._allowance:
-            self._kinds[event["event"]] = began, written, left_out + 1
+        usage = self._usage.setdefault(event["event"], _Usage(minute_began=now))
+        if now - usage.minute_began >= 60:
+            usage.minute_began = now
+            usage.written = 0
+        if usage.written >= self._allowance:
+            usage.left_out += 1
             self.suppressed += 1
             raise structlog.DropEvent
-        self._kinds[event["event"]] = began, written + 1, 0
-        if left_out:
-            event["suppressed_before"] = left_out
-        if written + 1 == self._allowance:
+        usage.written += 1
+        if usage.left_out:
+            event["suppressed_before"] = usage.left_out
+            usage.left_out = 0
+        if usage.written == self._allowance:
             event["suppressing_more"] = True
         return event
 
 
 class _Stderr:
-    """A closed terminal or pipe must not end the daemon."""
+    """Writes lines and ignores errors, since a closed terminal or pipe must not end the daemon."""
 
     def write(self, line: str) -> None:
         with contextlib.suppress(OSError):
-            os.write(2, f"{line}\n".encode(errors="backslashreplace"))
+            os.write(_STDERR, f"{line}\n".encode(errors="backslashreplace"))
 
     debug = info = warning = error = write
 
 
+def _stderr_is_journald() -> bool:
+    stderr = os.fstat(_STDERR)
+    return os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}"
+
+
+def _add_priority(logger: Any, level: str, line: Any) -> str:
+    return f"<{LEVELS[level]}>{line}"
+
+
 def configure(level: str, limit: RateLimit) -> None:
+    """Sends `log` to standard error, in the form that suits whatever reads it."""
     processors: list[Processor] = [
         limit,
         structlog.processors.add_log_level,
         structlog.processors.format_exc_info,
     ]
-    stderr = os.fstat(2)
     if sys.stderr.isatty():
         console = structlog.dev.ConsoleRenderer(
             repr_native_str=True, sort_keys=False, exception_formatter=structlog.dev.plain_traceback
         )
         processors += [structlog.processors.TimeStamper("%H:%M:%S", utc=False), console]
-    elif os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}":
-        as_json = structlog.processors.JSONRenderer()
-        processors.append(
-            lambda logger, name, event: f"<{LEVELS[name]}>{as_json(logger, name, event)!s}"
-        )
+    elif _stderr_is_journald():  # which adds the time itself
+        processors += [structlog.processors.JSONRenderer(), _add_priority]
     else:
         processors += [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
     structlog.configure(
