@@ -1,4 +1,4 @@
-"""What a backend implements, and what it may ask of the service."""
+"""What a backend context implements, and what it may ask of the service."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,10 @@ from protocol.packets import (
 
 @dataclass(frozen=True, slots=True)
 class CounterValues:
-    """Whole numbers by the backend's own counter ids. An absolute value must be below 2³², a delta below 2⁴⁴."""
+    """One report: whole numbers, by the context's own counter ids.
+
+    An absolute value must be below 2³², and a delta below 2⁴⁴.
+    """
 
     values: Mapping[int, int]
     timestamp_ns: int | None = None  # on `time.monotonic_ns()`; None means now
@@ -27,6 +30,8 @@ class CounterValues:
 
 @dataclass(frozen=True, slots=True)
 class CounterStatus:
+    """Whether one counter is being sampled, and how often."""
+
     backend_id: int  # the backend's own id for the counter
     global_id: int
     enabled: bool
@@ -35,11 +40,11 @@ class CounterStatus:
 
 @dataclass(frozen=True, slots=True)
 class CaptureData:
-    """What is being sampled: the shortest period, the global ids, and the backends that own them."""
+    """What the service is sampling, over all of its backends."""
 
-    period_us: int
-    counter_ids: frozenset[int]
-    active_backends: frozenset[str]
+    period_us: int  # the shortest, or 0 if nothing is being sampled
+    counter_ids: frozenset[int]  # global ids
+    active_backends: frozenset[str]  # the names of the backends that have those counters
 
 
 class CounterRegistry:
@@ -53,11 +58,12 @@ class CounterRegistry:
         self._next_id = 0
 
     def device(self, name: str, cores: int = 0) -> int:
+        """Declares a device that counters can belong to, and returns its id."""
         self._devices.append(Device(len(self._devices) + 1, name, cores))
         return self._devices[-1].uid
 
     def counter_set(self, name: str, count: int = 0) -> int:
-        """A group of which only `count` counters can be active at once."""
+        """Declares a group of which `count` counters can be active at once. Returns its id."""
         self._sets.append(CounterSet(len(self._sets) + 1, name, count))
         return self._sets[-1].uid
 
@@ -75,15 +81,19 @@ class CounterRegistry:
         counter_set: int = 0,
         id: int | None = None,
     ) -> int:
-        """Returns the counter's id. Core `k` of a per-core counter has that id plus `k`."""
+        """Declares a counter, and returns its id. Core `k` of it has that id plus `k`."""
         uid = self._next_id if id is None else id
-        kind = (
-            (CounterClass.ABSOLUTE, Interpolation.STEP)
-            if absolute
-            else (CounterClass.DELTA, Interpolation.LINEAR)
-        )
         record = CounterRecord(
-            uid, uid + cores - 1, name, description, *kind, multiplier, units, device, counter_set
+            uid=uid,
+            max_uid=uid + cores - 1,
+            name=name,
+            description=description,
+            counter_class=CounterClass.ABSOLUTE if absolute else CounterClass.DELTA,
+            interpolation=Interpolation.STEP if absolute else Interpolation.LINEAR,
+            multiplier=multiplier,
+            units=units,
+            device=device,
+            counter_set=counter_set,
         )
         self._categories.setdefault(category, []).append(record)
         self._next_id = max(self._next_id, uid + cores)
@@ -97,6 +107,7 @@ class CounterRegistry:
             self._categories.setdefault(category.name, []).extend(category.counters)
 
     def directory(self) -> CounterDirectory:
+        """Returns everything that has been declared."""
         categories = tuple(
             Category(name, tuple(counters)) for name, counters in self._categories.items()
         )
@@ -111,54 +122,64 @@ class BackendService(Protocol):
         """Whether any host is attached."""
 
     @property
-    def timeline(self) -> TimelineWriter: ...
+    def capture_data(self) -> CaptureData:
+        """What is being sampled now, from this context and the others in its process."""
 
     @property
-    def guids(self) -> GuidGenerator: ...
+    def timeline(self) -> TimelineWriter:
+        """Writes timeline records."""
+
+    @property
+    def guids(self) -> GuidGenerator:
+        """Makes the identifiers of timeline records."""
 
     def push(self, values: CounterValues) -> None:
         """Delivers values without waiting to be asked."""
 
     def counter_status(self, counter_id: int) -> CounterStatus:
-        """Raises `UnknownCounterError` for an id that the context did not register."""
+        """Describes one of the context's counters, or raises `UnknownCounterError`."""
 
-    def active_counters(self) -> list[CounterStatus]: ...
+    def active_counters(self) -> list[CounterStatus]:
+        """Describes those of the context's counters that are being sampled."""
 
     def counters_changed(self) -> None:
-        """Has `register_counters` called again. Counters that stay the same keep their global ids."""
+        """Has `register_counters` called again. Unchanged counters keep their global ids."""
 
     def refuse(self, reason: str) -> None:
         """Tells clients why no values come. An empty reason withdraws the last one."""
 
 
 class BackendContext:
-    """A source of counters and timeline records. Override what you need; the service calls from one thread."""
+    """A source of counters and timeline records.
 
-    name: str = ""  # the class's name if empty
-    service: BackendService  # set before the first call
-    polled: bool = True  # False if the context only pushes, so that no timer need run for it
-    longest_period_us: int | None = (
-        None  # the service asks for no longer a period, and adds up for slower clients
-    )
-    counting_since_ns: int | None = (
-        None  # when its first deltas began: None for when declared, 0 if it is not known
-    )
-    sampled_at_once: bool = (
-        False  # also when its first counters are activated, which gives a capture an exact start
-    )
+    Override what you need. The service makes all of its calls from one thread.
+    """
+
+    # Set by the service, before its first call.
+    service: BackendService
+    # The class's name, if this is empty.
+    name: str = ""
+    # False if the context only pushes its values, so that no timer need run for it.
+    polled: bool = True
+    # The service asks for no longer a period than this, and adds values up for slower hosts.
+    longest_period_us: int | None = None
+    # When the first deltas began. None means when they were declared, and 0 that it is not known.
+    counting_since_ns: int | None = None
+    # Whether to sample as soon as the first counter is selected, so that a capture starts exactly.
+    sampled_at_once: bool = False
 
     def register_counters(self, registry: CounterRegistry) -> None:
         """Declares every counter."""
 
     def activate_counters(self, period_us: int, counter_ids: Sequence[int]) -> None:
-        """These counters, and no others, are wanted now. Raise `RefusalError` to decline, with the reason."""
+        """Starts these counters and stops all others, or raises `RefusalError` with a reason."""
 
     def report_counter_values(self) -> Iterable[CounterValues]:
-        """Called once a period while any counter is active."""
+        """Reports the active counters' values. It is called once a period while there are any."""
         return ()
 
     def enable_profiling(self, enabled: bool) -> None:
-        """The first host has come, or the last has gone."""
+        """Tells the context that the first host has come, or that the last has gone."""
 
     def enable_timeline(self, enabled: bool) -> None:
-        """A host wants timeline records, or none does any more."""
+        """Tells the context that a host wants timeline records, or that none does any more."""

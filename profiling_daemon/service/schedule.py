@@ -1,4 +1,4 @@
-"""Timers with no thread or loop of their own: the owner asks when the next is due, and runs it."""
+"""Timers without a thread or a loop: the owner asks when the next is due, and runs it then."""
 
 import heapq
 from collections.abc import Callable
@@ -7,29 +7,35 @@ from dataclasses import dataclass, field
 
 @dataclass(order=True, slots=True)
 class Timer:
+    """An action that is due at some time. Times are nanoseconds on the schedule's clock."""
+
     due: int
     rank: int  # among timers due together, the lowest runs first
-    period: int = field(compare=False)
+    period: int = field(compare=False)  # 0 if it runs only once
     action: Callable[[], None] = field(compare=False)
 
 
 class Schedule:
-    """`wake` is called when `next_due` has moved earlier."""
+    """Keeps timers in order. `wake` is called whenever `next_due` has moved earlier."""
 
     def __init__(self, clock: Callable[[], int], wake: Callable[[], None] = lambda: None) -> None:
         self.clock = clock
         self._wake = wake
-        self._timers: list[Timer] = []
+        self._timers: list[Timer] = []  # a heap
 
     @property
     def next_due(self) -> int | None:
         return self._timers[0].due if self._timers else None
 
     def after(self, delay_ns: int, action: Callable[[], None]) -> Timer:
-        return self._add(Timer(self.clock() + delay_ns, 0, 0, action))
+        """Runs an action once."""
+        return self._add(Timer(due=self.clock() + delay_ns, rank=0, period=0, action=action))
 
     def every(self, period_ns: int, action: Callable[[], None], rank: int = 0) -> Timer:
-        """Runs on the clock's multiples of the period, so lateness never adds up and equal periods wake together."""
+        """Runs an action on the clock's multiples of the period.
+
+        Lateness therefore never adds up, and timers with equal periods wake together.
+        """
         return self._add(Timer(self._next_multiple(period_ns), rank, period_ns, action))
 
     def cancel(self, timer: Timer | None) -> None:
@@ -38,7 +44,7 @@ class Schedule:
             heapq.heapify(self._timers)
 
     def run_one(self) -> bool:
-        """Runs the earliest timer, if it is due."""
+        """Runs the earliest timer, if it is due. Returns whether it was."""
         if not self._timers or self._timers[0].due > self.clock():
             return False
         timer = heapq.heappop(self._timers)

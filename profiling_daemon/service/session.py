@@ -1,220 +1,206 @@
-"""The service's side of one host's conversation: its selection, its period, and what it is still owed."""
+"""Answers one host's commands, and keeps its directory of counters up to date.
+
+Backends come and go while a host is attached, and global ids are reused. A host must never read a
+value under an id whose meaning it has not been told. So each change of the directory starts a new
+*generation*, and the session remembers which one its host was last sent:
+
+- values of counters from a later generation add up until the host has the directory;
+- ids from a later generation in the host's selection are ignored, since it meant other counters;
+- the last values of counters that go are sent before the directory that lacks them.
+"""
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Iterable, Mapping
 
-from profiling_daemon.service.backend import Backend, Watch, encode_values
-from profiling_daemon.service.baselines import encode_baselines
-from profiling_daemon.service.schedule import Timer
+from profiling_daemon.service.backend import Backend
+from profiling_daemon.service.catalog import Catalog
+from profiling_daemon.service.schedule import Schedule, Timer
+from profiling_daemon.service.subscription import Outlet, Subscriber
 from protocol import packets as p
 from protocol.codec import encode, with_header
 from protocol.directory import Section, join_sections
 
-if TYPE_CHECKING:
-    from profiling_daemon.service.service import ProfilingService
-
-# Directory updates are spaced by their size, so that a crowd of arrivals costs each host a few updates, not one each.
+# Directories are spaced by their size, so that a crowd of new backends costs a host only a few.
 _DIRECTORY_PAUSE_NS_PER_BYTE = 5000
+_AFTER_POLLING = 1  # the rank of a session's timer, so that it sends the values of this period
 
-Scope = Callable[[object], bool]  # a test of a backend's owner
-
-
-class Outlet(Protocol):
-    """Where a session's packets go."""
-
-    @property
-    def ready(self) -> bool:
-        """False while the host is behind. Call `Session.flush` when it has caught up."""
-
-    def write(self, data: bytes) -> None: ...
-
-    def refused(self, backend_id: str, reason: str) -> None: ...
+OwnerFilter = Callable[[object], bool]  # given a backend's owner: may the host see it?
+NameFilter = Callable[[str, str], bool]  # given a category and a counter's name: is it wanted?
 
 
 @functools.lru_cache(maxsize=1)
 def encode_directory(sections: tuple[Section, ...]) -> bytes:
+    """Encodes the directory packet that lists these backends' counters."""
     return with_header(p.Header.COUNTER_DIRECTORY, join_sections(sections))
 
 
-class Session:
-    def __init__(self, service: "ProfilingService", outlet: Outlet, scope: Scope | None) -> None:
-        self.outlet = outlet
-        self.period_us = 0
+class Session(Subscriber):
+    """The service's record of one host. `ProfilingService.attach` makes it."""
+
+    def __init__(
+        self,
+        outlet: Outlet,
+        owner_filter: OwnerFilter | None,
+        *,
+        backends: Mapping[str, Backend],
+        catalog: Catalog,
+        schedule: Schedule,
+        shortest_period_us: int,
+        on_timeline_command: Callable[[], None],
+        on_close: Callable[["Session"], None],
+    ) -> None:
+        super().__init__(outlet)
         self.wants_timeline = False
-        self.extended = False  # the host understands family 32, so it is sent `CountedSince`
-        self.scope = scope
-        self._service = service
-        self._matches: Callable[[str, str], bool] | None = None
-        self._owed: dict[Backend, None] = {}
-        self._generation = -1  # of the last directory sent
-        self._directory_owed = False
+        self._owner_filter = owner_filter
+        self._backends = backends
+        self._catalog = catalog
+        self._schedule = schedule
+        self._shortest_period_us = shortest_period_us
+        self._on_timeline_command = on_timeline_command
+        self._on_close = on_close
+        self._name_filter: NameFilter | None = None  # while the host follows counters by name
+        self._directory_is_stale = False
         self._directory_pause: Timer | None = None
-        self._timer: Timer | None = None
-
-    def sees(self, backend: Backend) -> bool:
-        return self.scope is None or backend.owner is None or self.scope(backend.owner)
-
-    def activates(self, backend: Backend) -> bool:
-        """A host that is limited to some programs sees the machine's counters, but turns on no timeline beyond them."""
-        return self.wants_timeline and (
-            self.scope is None or (backend.owner is not None and self.sees(backend))
-        )
+        self._flush_timer: Timer | None = None
 
     def handle(self, packet: p.Packet) -> None:
-        """Acts on a standard command. Per-job selections, which nothing here supports, are ignored as in Arm NN."""
+        """Acts on a standard command. Per-job selections are ignored, as they are in Arm NN."""
         match packet:
             case p.DirectoryRequest():
-                self.directory_changed()
+                self.update_directory()
             case p.PeriodicSelection(period_us, uids):
-                self._matches = None
-                chosen: dict[Backend, set[int]] = {}
-                for uid in uids:
-                    if (
-                        uid in self._service.catalog.ids
-                        and self._service.born[uid] <= self._generation
-                    ):
-                        chosen.setdefault(self._service.owner_of(uid), set()).add(uid)
-                self._select(period_us, lambda backend: chosen.get(backend, set()))
+                self._name_filter = None
+                chosen = self._split_by_backend(uids)
+                self._select(period_us, lambda backend: chosen.get(backend.id, set()))
             case p.ActivateTimeline() | p.DeactivateTimeline():
                 self.wants_timeline = isinstance(packet, p.ActivateTimeline)
-                self._service.route_timelines()
+                self._on_timeline_command()
 
-    def follow(self, period_us: int, matches: Callable[[str, str], bool]) -> None:
-        """Selects every counter whose category and name pass the test, now and as they appear."""
-        self._matches = matches if period_us else None
-        self._select(period_us, self._matching)
-
-    def owe(self, backend: Backend, prompt: bool) -> None:
-        self._owed[backend] = None
-        if prompt and self.outlet.ready and backend.generation <= self._generation:
-            self._send_values(backend)
+    def follow(self, period_us: int, matches: NameFilter) -> None:
+        """Selects every counter whose category and name match, now and as they appear."""
+        self._name_filter = matches if period_us else None
+        self._select(period_us, self._followed_counters)
 
     def flush(self, force: bool = False) -> None:
-        """Sends what has added up. Unless forced, nothing is added to the queue of a host that is behind."""
+        """Sends what has added up. Unless forced, a host that is behind is sent nothing."""
         if not (force or self.outlet.ready):
             return
-        if self._directory_owed and (force or not self._directory_pause):
+        if self._directory_is_stale and (force or not self._directory_pause):
             self._send_directory()
-        for backend in list(self._owed):
-            if backend.generation <= self._generation:
-                self._send_values(backend)
+        for subscription in list(self.unsent):
+            if subscription.has_directory:
+                subscription.send()
 
-    def directory_changed(self) -> None:
-        self._directory_owed = True
+    def close(self) -> None:
+        """Ends the session, and undoes whatever only this host wanted."""
+        self._schedule.cancel(self._flush_timer)
+        self._schedule.cancel(self._directory_pause)
+        self._on_close(self)
+
+    # What the service calls
+
+    def wants_timeline_of(self, backend: Backend) -> bool:
+        """A host that is limited to some programs turns on no timeline of the machine's."""
+        if not self.wants_timeline:
+            return False
+        if self._owner_filter is None:
+            return True
+        return backend.owner is not None and self._owner_filter(backend.owner)
+
+    def update_directory(self) -> None:
+        """Sends the directory now, or else once the host has caught up and the pause is over."""
+        self._directory_is_stale = True
         if self.outlet.ready and not self._directory_pause:
             self._send_directory()
 
-    def backend_changed(self, backend: Backend) -> None:
-        """Its counters have just been declared, or declared again."""
-        selected: set[int] = set()
-        if watch := backend.watches.get(self):
-            watch.known &= set(backend.entry.global_ids.values())
-            watch.pending = {
-                uid: total for uid, total in watch.pending.items() if uid in watch.known
-            }
-            watch.baselines = {
-                uid: since for uid, since in watch.baselines.items() if uid in watch.known
-            }
-            if not watch.pending:
-                self._owed.pop(backend, None)
-            watch.served = (
-                False  # nothing passes straight through until the host has the new directory
-            )
-            selected = watch.selected & watch.known
-        if self.sees(backend):
-            self._watch(backend, self._matching(backend) if self._matches else selected)
-            self.directory_changed()
-
-    def settle(self, backend: Backend) -> None:
-        """Sends a backend's partial sums before its counters go, even to a host that is behind."""
-        if backend in self._owed:
-            if backend.generation > self._generation:
-                self._send_directory()
-            self._send_values(backend)
-
-    def close(self) -> None:
-        self._service.schedule.cancel(self._timer)
-        self._service.schedule.cancel(self._directory_pause)
-        self._service.detach(self)
-
-    def _matching(self, backend: Backend) -> set[int]:
-        matches = self._matches
-        categories = backend.entry.section.directory.categories
-        return {
-            uid
-            for k in categories
-            for c in k.counters
-            if matches and matches(k.name, c.name)
-            for uid in c.uids
-        }
-
-    def _select(self, period_us: int, choose: Callable[[Backend], Iterable[int]]) -> None:
-        if self.outlet.ready:
-            self.flush(force=bool(self._owed))
-        service = self._service
-        backends = list(service.backends.values())
-        chosen = {b: set(choose(b)) if period_us and self.sees(b) else set() for b in backends}
-        uids = sorted(
-            uid for ids in chosen.values() for uid in ids if service.born[uid] <= self._generation
-        )
-        period_us = max(period_us, service.shortest_period_us) if uids or self._matches else 0
-        self.outlet.write(encode(p.PeriodicSelection(period_us, tuple(uids))))
-        if period_us != self.period_us:
-            self.period_us = period_us
-            service.schedule.cancel(self._timer)
-            self._timer = (
-                service.schedule.every(period_us * 1000, self.flush, rank=1) if period_us else None
-            )
-        for backend, ids in chosen.items():
-            self._watch(backend, ids)
-            backend.route()
-
-    def _watch(self, backend: Backend, uids: set[int]) -> None:
-        if not uids and self not in backend.watches:
+    def send_last_values(self, backend: Backend) -> None:
+        """Sends a backend's pending sums before its counters go, even to a host that is behind."""
+        subscription = backend.subscriptions.get(self)
+        if subscription is None or subscription not in self.unsent:
             return
-        watch = backend.watches.get(self) or backend.watches.setdefault(self, Watch())
-        if uids and not watch.selected and backend.refusal:
-            self.outlet.refused(backend.id, backend.refusal)
-        # A first delta holds everything so far, whoever was watching when it was sampled.
-        backend.add_history(watch, uids - watch.known)
-        watch.pending = {
-            uid: last for uid, last in watch.pending.items() if uid in uids or uid in backend.deltas
-        }
-        watch.known |= uids
-        watch.selected = uids
-        if watch.pending:
-            self._owed[backend] = None
+        if not subscription.has_directory:
+            self._send_directory()
+        subscription.send()
 
-    def _send_values(self, backend: Backend) -> None:
-        del self._owed[backend]
-        watch = backend.watches[self]
-        by_time: dict[int, dict[int, int]] = {}
-        baselines = {
-            uid: watch.baselines.pop(uid) for uid in watch.selected.intersection(watch.baselines)
+    def counters_changed(self, backend: Backend) -> None:
+        """Brings the selection and the directory in line with a backend's new counters."""
+        if not self._sees(backend):
+            return
+        if self._name_filter:
+            backend.select(self, self._followed_counters(backend))
+        elif self in backend.subscriptions:
+            remaining = backend.declared.global_ids.values()
+            backend.select(self, backend.subscriptions[self].selected.intersection(remaining))
+        self.update_directory()
+
+    # Selecting
+
+    def _sees(self, backend: Backend) -> bool:
+        if self._owner_filter is None or backend.owner is None:
+            return True
+        return self._owner_filter(backend.owner)
+
+    def _was_sent(self, uid: int) -> bool:
+        """Whether the host's directory has this id, with the meaning that it has now."""
+        listed_since = self._catalog.listed_since.get(uid)
+        return listed_since is not None and listed_since <= self.generation
+
+    def _split_by_backend(self, uids: Iterable[int]) -> dict[str, set[int]]:
+        by_backend: dict[str, set[int]] = {}
+        for uid in filter(self._was_sent, uids):
+            backend_id = self._catalog.ids.backend_id(uid).backend
+            by_backend.setdefault(backend_id, set()).add(uid)
+        return by_backend
+
+    def _followed_counters(self, backend: Backend) -> set[int]:
+        uids: set[int] = set()
+        if self._name_filter is None:
+            return uids
+        for category in backend.declared.section.directory.categories:
+            for counter in category.counters:
+                if self._name_filter(category.name, counter.name):
+                    uids.update(counter.uids)
+        return uids
+
+    def _select(self, period_us: int, choose: Callable[[Backend], set[int]]) -> None:
+        """Applies a new selection, and echoes it. `choose` gives each backend's part of it."""
+        if self.outlet.ready:
+            self.flush(force=bool(self.unsent))  # what added up under the old selection
+        chosen = {
+            backend: choose(backend) if period_us and self._sees(backend) else set()
+            for backend in list(self._backends.values())
         }
-        if baselines and self.extended:
-            self.outlet.write(encode_baselines(baselines))
-        for uid in [uid for uid in watch.pending if uid in watch.selected]:
-            timestamp, value = watch.pending.pop(uid)
-            by_time.setdefault(timestamp, {})[uid] = value
-        for timestamp in sorted(by_time):
-            self.outlet.write(encode_values(timestamp, by_time[timestamp]))
-            watch.served = True
+        echoed = sorted(uid for uids in chosen.values() for uid in uids if self._was_sent(uid))
+        selects_any = echoed or self._name_filter
+        period_us = max(period_us, self._shortest_period_us) if selects_any else 0
+        self.outlet.write(encode(p.PeriodicSelection(period_us, tuple(echoed))))
+        self._set_period(period_us)
+        for backend, uids in chosen.items():
+            backend.select(self, uids)
+            backend.apply_selections()
+
+    def _set_period(self, period_us: int) -> None:
+        if period_us == self.period_us:
+            return
+        self.period_us = period_us
+        self._schedule.cancel(self._flush_timer)
+        self._flush_timer = None
+        if period_us:
+            self._flush_timer = self._schedule.every(period_us * 1000, self.flush, _AFTER_POLLING)
+
+    # The directory
 
     def _send_directory(self) -> None:
-        service = self._service
-        data = encode_directory(
-            tuple(b.entry.section for b in service.backends.values() if self.sees(b))
-        )
-        self._generation, self._directory_owed = service.generation, False
-        service.schedule.cancel(self._directory_pause)
-        self._directory_pause = service.schedule.after(
-            len(data) * _DIRECTORY_PAUSE_NS_PER_BYTE, self._end_pause
-        )
-        self.outlet.write(data)
+        visible = filter(self._sees, self._backends.values())
+        packet = encode_directory(tuple(backend.declared.section for backend in visible))
+        self.generation = self._catalog.generation
+        self._directory_is_stale = False
+        self._schedule.cancel(self._directory_pause)
+        pause_ns = len(packet) * _DIRECTORY_PAUSE_NS_PER_BYTE
+        self._directory_pause = self._schedule.after(pause_ns, self._end_directory_pause)
+        self.outlet.write(packet)
 
-    def _end_pause(self) -> None:
+    def _end_directory_pause(self) -> None:
         self._directory_pause = None
-        if self._directory_owed:
+        if self._directory_is_stale:
             self.flush()

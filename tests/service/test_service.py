@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 
 import protocol as p
 from profiling_daemon.errors import ProfilingError, RefusalError, UnknownCounterError
-from profiling_daemon.service.backend import encode_values
 from profiling_daemon.service.context import BackendContext, CaptureData, CounterStatus, CounterValues
 from profiling_daemon.service.guids import GuidGenerator
 from profiling_daemon.service.ids import CounterIdMap, IdPool
 from profiling_daemon.service.schedule import Schedule
 from profiling_daemon.service.service import ProfilingService
+from profiling_daemon.service.sums import encode_values
 from protocol.extension import matcher
 
 MS = 1_000_000
@@ -31,7 +31,7 @@ class World:
 
     def add(self, name, **options):
         context = Ticker(name)
-        self.service.add(context, **options)
+        context.backend = self.service.add(context, **options)
         return context
 
 
@@ -63,11 +63,11 @@ class Ticker(BackendContext):
 class Viewer:
     """A host that reads every value through the directory that it was last sent."""
 
-    def __init__(self, world):
+    def __init__(self, world, owner_filter=None):
         self.ready, self.packets, self.refusals, self.names, self.values = True, [], [], {}, []
         self.host = p.Host()
         list(self.host.receive(p.encode(p.Metadata(1, "x"))))
-        self.session = world.service.attach(self)
+        self.session = world.service.attach(self, owner_filter)
 
     def write(self, data):
         for packet in self.host.receive(data):
@@ -102,7 +102,7 @@ def test_a_selection_is_split_translated_and_routed_only_where_it_changed(world)
     assert (a.highest, b.highest) == (-1, 1)
     assert a.calls == [(10_000, [7])]
     assert b.calls == [(10_000, [9]), (10_000, [7, 9])]
-    assert world.service.capture_data == CaptureData(10_000, frozenset({0, 2, 3}), frozenset("ab"))
+    assert a.service.capture_data == CaptureData(10_000, frozenset({0, 2, 3}), frozenset("ab"))
     assert a.service.active_counters() == [CounterStatus(7, 0, True, 10_000)]
     assert a.service.counter_status(9) == CounterStatus(9, 1, False, 0)
 
@@ -174,7 +174,7 @@ def test_last_values_come_before_the_directory_that_drops_them(world):
     fast.select(10, "a/ticks")
     slow.select(5000, "a/ticks")
     world.advance(70)
-    world.service.remove(a.service)
+    world.service.remove(a.backend)
     assert sum(slow.series("a/ticks")) == 7
     assert slow.packets[-1] == p.CounterDirectory()
 
@@ -227,9 +227,8 @@ def test_a_value_that_would_be_shown_wrongly_is_refused(world, values):
 
 def test_timelines_are_routed_by_scope_and_undone_with_the_last_client(world):
     mine, other = world.add("mine", owner=1), world.add("other", owner=2)
-    first, second = Viewer(world), Viewer(world)
+    first, second = (Viewer(world, lambda owner: owner == 1) for _ in range(2))
     for viewer in (first, second):
-        viewer.session.scope = lambda owner: owner == 1
         viewer.session.handle(p.ActivateTimeline())
     later = world.add("later", owner=1)
     first.session.close()
@@ -273,7 +272,7 @@ def test_every_clients_deltas_add_up_exactly(steps):
             viewer.ready = not viewer.ready
             viewer.session.flush()
         elif action == "churn":
-            world.service.remove(contexts[-1].service)
+            world.service.remove(contexts[-1].backend)
             contexts.append(world.add(f"c{len(contexts)}"))
         else:
             world.advance(amount)
@@ -313,9 +312,9 @@ def test_the_service_outlives_its_ids(world):
 
     for _ in range(200):
         backend = world.service.add(Wide())
-        assert (backend.refusal, len(backend.entry.global_ids)) == ("", 1000)
+        assert (backend.refusal, len(backend.declared.global_ids)) == ("", 1000)
         world.service.remove(backend)
-    assert not world.service.born
+    assert not world.service.catalog.listed_since
 
 
 def test_guids():
