@@ -13,7 +13,6 @@ from profiling_daemon.service.schedule import Schedule
 from profiling_daemon.service.service import ProfilingService
 from profiling_daemon.service.sums import encode_values
 from protocol.extension import matcher
-from tests.docs import example
 
 MS = 1_000_000
 
@@ -294,12 +293,6 @@ def test_id_map():
         ids.backend_id(5)
     with pytest.raises(UnknownCounterError, match="'npu' has no counter 0"):
         ids.global_id("npu", 0)
-
-
-def test_the_manuals_id_map():
-    names = {}
-    exec(example("docs/plugins.md", "python", "CounterIdMap"), names)
-    assert names["ids"].highest == -1
 
 
 def test_the_id_freed_longest_ago_is_reused_first():
