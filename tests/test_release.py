@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from profiling_daemon.daemon.keeper_link import CONTROL_VARIABLE
 from tests.processes import cli
 from tests.recorded import RECORDINGS
 from tests.release import Release
@@ -126,6 +125,7 @@ def test_the_release_is_not_todays_code(release):
 def test_every_public_name_takes_the_arguments_that_it_took(release):
     released, today = both(release, SIGNATURES)
     assert released.keys() - today.keys() == set()
+    del released["profiling_daemon.Client"]  # only `connect` makes one, from a private class
     for name, parameters in released.items():
         kept, added = today[name][: len(parameters)], today[name][len(parameters) :]
         assert [p[:2] for p in kept] == [p[:2] for p in parameters], name
@@ -167,7 +167,7 @@ def test_the_released_client_reads_todays_library(release, daemon, processes, la
 
 def test_the_released_library_and_keeper_work_with_todays_daemon(release, serve, processes, home, monkeypatch):
     keeper = processes.start([sys.executable, "-I", "-S", release.keeper, "--control", home / "keeper"])
-    monkeypatch.setenv(CONTROL_VARIABLE, f"{home}/keeper")
+    monkeypatch.setenv("PROFILING_DAEMON_KEEPER", f"{home}/keeper")
     daemon = serve()
     program = start(processes, release.python())
     infer(program)
