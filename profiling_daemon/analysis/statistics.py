@@ -1,118 +1,172 @@
-"""Summaries whose memory does not grow with the length of a capture."""
+"""Summaries of many values, whose memory does not grow with the length of a capture.
+
+A `Distribution` answers percentiles. It keeps every value until it has 131,072. From then on it
+rounds each to its 11 leading bits and only counts how often each rounded value came: 1,000,003 ns
+and 1,000,100 ns both count as 1,000,192. A percentile is then within 0.05%.
+
+A `Series` feeds a plot. It adds values up in buckets of time, and joins neighbouring buckets
+whenever there are more than a plot can show.
+"""
 
 import array
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from profiling_daemon.analysis.pipe.columns import Ints, runs
+from profiling_daemon.analysis.pipe.columns import Ints
 
 _EXACT_VALUES = 1 << 17
-_KEPT_BITS = 11  # past that many values, a percentile is within 0.05%
+_KEPT_BITS = 11
 _THINNED_VALUES = 2048
-_BUCKETS = 512
+_MAX_BUCKETS = 512
 
 
 class Distribution:
-    """Count, total, least and greatest are always exact."""
+    """Percentiles of whole numbers. Count, total, least and greatest are always exact."""
 
     def __init__(self) -> None:
         self.count = 0
         self.total = 0
         self.thinned = array.array("q")  # evenly spaced values, in the order in which they came
-        self._stride = 1
-        self._recent = array.array("q")
-        self._values: Ints = np.empty(0, np.int64)  # rounded, sorted and distinct
-        self._counts = self._values
-        self._extremes: list[int] = []
+        self._stride = 1  # from one value of `thinned` to the next
+        self._unrounded = array.array("q")
+        self._rounded: Ints = np.empty(0, np.int64)  # sorted and distinct
+        self._rounded_counts: Ints = np.empty(0, np.int64)
+        # The extremes of the values that have been rounded, as they were before.
+        self._least = int(np.iinfo(np.int64).max)
+        self._greatest = int(np.iinfo(np.int64).min)
 
     def add(self, values: Ints) -> None:
-        self.thinned.frombytes(values[-self.count % self._stride :: self._stride].tobytes())
+        next_kept = -self.count % self._stride
+        self.thinned.frombytes(values[next_kept :: self._stride].tobytes())
         while len(self.thinned) > _THINNED_VALUES:
-            self.thinned, self._stride = self.thinned[::2], 2 * self._stride
+            self.thinned = self.thinned[::2]
+            self._stride *= 2
         self.count += len(values)
         self.total += exact_sum(values)
-        self._recent.frombytes(values.tobytes())
-        if len(self._recent) > _EXACT_VALUES:
-            self._compress()
+        self._unrounded.frombytes(values.tobytes())
+        if len(self._unrounded) > _EXACT_VALUES:
+            self._round()
 
     def percentile(self, percent: int) -> int:
-        """By nearest rank, so always a value that occurred. 0 gives the least, and 100 the greatest."""
+        """The value at the nearest rank. 0 gives the least, and 100 the greatest."""
         values, counts = self.histogram()
-        rank = max(1, -(-self.count * percent // 100))
-        if len(self._values) and rank in (1, self.count):
-            return self._extremes[rank > 1]
+        rank = max(1, (self.count * percent + 99) // 100)
         value = int(values[np.searchsorted(np.cumsum(counts), rank)])
-        return min(max(value, self._extremes[0]), self._extremes[1]) if len(self._values) else value
+        if not len(self._rounded):
+            return value
+        if rank == 1:
+            return self._least
+        if rank == self.count:
+            return self._greatest
+        return min(max(value, self._least), self._greatest)
 
     def histogram(self) -> tuple[Ints, Ints]:
         """Distinct values in order, and how often each came."""
-        if not len(self._values):
-            return np.unique(np.array(self._recent), return_counts=True)
-        if self._recent:
-            self._compress()
-        return self._values, self._counts
+        if not len(self._rounded):
+            return np.unique(np.array(self._unrounded), return_counts=True)
+        if self._unrounded:
+            self._round()
+        return self._rounded, self._rounded_counts
 
-    def _compress(self) -> None:
-        recent, self._recent = np.array(self._recent), array.array("q")
-        both = [int(recent.min()), int(recent.max()), *self._extremes]
-        self._extremes = [min(both), max(both)]
-        shift = np.maximum(np.frexp(recent.astype(np.float64))[1] - _KEPT_BITS, 0).astype(np.int64)
-        values, counts = np.unique(
-            (recent >> shift << shift) + (1 << shift >> 1), return_counts=True
-        )
-        values, counts = (
-            np.concatenate([self._values, values]),
-            np.concatenate([self._counts, counts]),
-        )
+    def _round(self) -> None:
+        exact = np.array(self._unrounded)
+        self._unrounded = array.array("q")
+        self._least = min(self._least, int(exact.min()))
+        self._greatest = max(self._greatest, int(exact.max()))
+
+        _, bit_lengths = np.frexp(exact.astype(np.float64))
+        dropped_bits = np.maximum(bit_lengths - _KEPT_BITS, 0).astype(np.int64)
+        rounded_down = exact >> dropped_bits << dropped_bits
+        half_step = 1 << dropped_bits >> 1
+        new_values, new_counts = np.unique(rounded_down + half_step, return_counts=True)
+
+        values = np.concatenate([self._rounded, new_values])
+        counts = np.concatenate([self._rounded_counts, new_counts])
         order = np.argsort(values, kind="stable")
-        firsts = runs(values[order])
-        self._values, self._counts = values[order][firsts], np.add.reduceat(counts[order], firsts)
+        firsts = _run_starts(values[order])
+        self._rounded = values[order][firsts]
+        self._rounded_counts = np.add.reduceat(counts[order], firsts)
 
 
 def exact_sum(values: Ints) -> int:
-    """Clock readings, for one, would overflow 64 bits."""
-    return (int((values >> 32).sum()) << 32) + int((values & 0xFFFF_FFFF).sum())
+    """Adds values up, even past 64 bits, as a few clock readings already are."""
+    high_halves = int((values >> 32).sum())
+    low_halves = int((values & 0xFFFF_FFFF).sum())
+    return (high_halves << 32) + low_halves
+
+
+def _run_starts(values: Ints) -> Ints:
+    """The index at which each run of equal values begins."""
+    differs = np.ones(len(values), bool)
+    differs[1:] = values[1:] != values[:-1]
+    return np.flatnonzero(differs)
+
+
+class Point(NamedTuple):
+    time_ns: int  # when its bucket starts
+    mean: float
+    peak: float
+
+
+@dataclass(slots=True)
+class _Bucket:
+    weight: float = 0
+    weighted_sum: float = 0
+    peak: float = -math.inf
 
 
 class Series:
     """Values over time, in buckets that double in width whenever there are too many."""
 
     def __init__(self) -> None:
-        self.shift = 10
-        self.buckets: dict[int, list[float]] = {}  # weight, weighted sum, greatest
+        self._width_bits = 10  # a bucket is 2 ** this many nanoseconds wide
+        self._buckets: dict[int, _Bucket] = {}  # by start, in units of that width
 
-    def add(
-        self, time: int, value: float, weight: float = 1, greatest: float | None = None
-    ) -> None:
-        self._pour(
-            time >> self.shift, weight, value * weight, value if greatest is None else greatest
-        )
-        while len(self.buckets) > _BUCKETS:
-            finer, self.buckets, self.shift = self.buckets, {}, self.shift + 1
-            for key, bucket in finer.items():
-                self._pour(key >> 1, *bucket)
+    @property
+    def is_empty(self) -> bool:
+        return not self._buckets
+
+    def add(self, time_ns: int, value: float, weight: float = 1, peak: float | None = None) -> None:
+        """Adds a value, or the mean of several, whose greatest is `peak`."""
+        if peak is None:
+            peak = value
+        self._add_to_bucket(time_ns >> self._width_bits, weight, value * weight, peak)
+        while len(self._buckets) > _MAX_BUCKETS:
+            self._widen()
 
     def add_many(self, times: Ints, values: Ints) -> None:
-        shift = max(self.shift, ((int(times.max()) - int(times.min())) // _BUCKETS).bit_length())
-        firsts = runs(times >> shift)
+        length_ns = int(times.max()) - int(times.min())
+        width_bits = max(self._width_bits, (length_ns // _MAX_BUCKETS).bit_length())
+        firsts = _run_starts(times >> width_bits)
         counts = np.diff(firsts, append=len(times))
-        means, peaks = (
-            np.add.reduceat(values.astype(np.float64), firsts) / counts,
-            np.maximum.reduceat(values, firsts),
-        )
-        for point in zip(
+        means = np.add.reduceat(values.astype(np.float64), firsts) / counts
+        peaks = np.maximum.reduceat(values, firsts)
+        for time_ns, mean, count, peak in zip(
             times[firsts].tolist(), means.tolist(), counts.tolist(), peaks.tolist(), strict=True
         ):
-            self.add(*point)
+            self.add(time_ns, mean, count, peak)
 
-    def points(self) -> list[tuple[int, float, float]]:
-        """Each bucket's start, mean and greatest value."""
+    def points(self) -> list[Point]:
+        """One point for each bucket, in order of time."""
         return [
-            (key << self.shift, total / weight, peak)
-            for key, (weight, total, peak) in sorted(self.buckets.items())
+            Point(key << self._width_bits, bucket.weighted_sum / bucket.weight, bucket.peak)
+            for key, bucket in sorted(self._buckets.items())
         ]
 
-    def _pour(self, key: int, weight: float, total: float, greatest: float) -> None:
-        bucket = self.buckets.setdefault(key, [0, 0, -math.inf])
-        bucket[:] = bucket[0] + weight, bucket[1] + total, max(bucket[2], greatest)
+    def _widen(self) -> None:
+        narrow = self._buckets
+        self._buckets = {}
+        self._width_bits += 1
+        for key, bucket in narrow.items():
+            self._add_to_bucket(key // 2, bucket.weight, bucket.weighted_sum, bucket.peak)
+
+    def _add_to_bucket(self, key: int, weight: float, weighted_sum: float, peak: float) -> None:
+        if key not in self._buckets:
+            self._buckets[key] = _Bucket()
+        bucket = self._buckets[key]
+        bucket.weight += weight
+        bucket.weighted_sum += weighted_sum
+        bucket.peak = max(bucket.peak, peak)

@@ -2,10 +2,11 @@
 
 import re
 import zlib
+from typing import NamedTuple
 
 from profiling_daemon.client.events import Counter
 
-_PREFIXES = {
+_WORD_PREFIXES = {
     "": 1,
     "nano": 1e-9,
     "micro": 1e-6,
@@ -34,49 +35,71 @@ _SYMBOLS = {
     "V": "volts",
     "A": "amperes",
 }
-_BASE_UNITS: dict[str, tuple[str, float]] = {
-    **{
-        prefix + unit: (unit, factor)
-        for unit in _SYMBOLS.values()
-        for prefix, factor in _PREFIXES.items()
-    },
-    **{
-        p + symbol: (unit, factor)
-        for symbol, unit in _SYMBOLS.items()
-        for p, factor in _SYMBOL_PREFIXES.items()
-    },
-    **{f"{prefix}iB": ("bytes", 1024**power) for power, prefix in enumerate("KMG", 1)},
-    **dict.fromkeys(["%", "percent"], ("ratio", 0.01)),
-    **dict.fromkeys(["celsius", "°C"], ("celsius", 1)),
-    "bits": ("bytes", 1 / 8),
-    "minutes": ("seconds", 60),
-}
+_LONGEST_SYMBOL = 3  # case matters in a symbol (mB, MB), and not in a word
+
+
+class _BaseUnit(NamedTuple):
+    name: str
+    factor: float  # takes a value to this unit
+
+
+def _base_units() -> dict[str, _BaseUnit]:
+    """The base unit for each way in which a counter may spell its units."""
+    units = {
+        "%": _BaseUnit("ratio", 0.01),
+        "percent": _BaseUnit("ratio", 0.01),
+        "celsius": _BaseUnit("celsius", 1),
+        "°C": _BaseUnit("celsius", 1),
+        "bits": _BaseUnit("bytes", 1 / 8),
+        "KiB": _BaseUnit("bytes", 1024),
+        "MiB": _BaseUnit("bytes", 1024**2),
+        "GiB": _BaseUnit("bytes", 1024**3),
+        "minutes": _BaseUnit("seconds", 60),
+    }
+    for symbol, word in _SYMBOLS.items():
+        for prefix, factor in _WORD_PREFIXES.items():
+            units[prefix + word] = _BaseUnit(word, factor)
+        for prefix, factor in _SYMBOL_PREFIXES.items():
+            units[prefix + symbol] = _BaseUnit(word, factor)
+    return units
+
+
+_BASE_UNITS = _base_units()
+_NO_UNIT = _BaseUnit("", 1)
 _RESERVED_FIRST_WORDS = ("daemon", "timeline")  # the exporter's own metrics start so
 _RESERVED_LAST_WORDS = ("total", "count", "sum", "bucket", "created", "info")
-# Prometheus's checker takes such a word for a type, or for a unit that is no base unit. It is joined to the one before.
+# Prometheus's checker takes such a word for a type, or for a unit that is no base unit.
+# It is therefore joined to the word before it.
 _MISLEADING_WORD = re.compile(
-    r"_(counter|gauge|histogram|summary|untyped|[mun]?s|sec|[kmgtp]?b|[mhd]"
-    r"|(pico|nano|micro|milli|centi|deci|deca|hecto|kilo|kibi|mega|mibi|giga|gibi|tera|tebi|peta|pebi)[a-z]+s"
-    r"|minutes|hours|days|weeks|kelvins?|fahrenheit|rankine|inches|yards|miles|bits|calories|pounds|ounces)(?=_|$)"
+    r"""_(
+        counter|gauge|histogram|summary|untyped
+        |[mun]?s|sec|[kmgtp]?b|[mhd]
+        |(pico|nano|micro|milli|centi|deci|deca|hecto
+          |kilo|kibi|mega|mibi|giga|gibi|tera|tebi|peta|pebi)[a-z]+s
+        |minutes|hours|days|weeks|kelvins?|fahrenheit|rankine
+        |inches|yards|miles|bits|calories|pounds|ounces
+    )(?=_|$)""",
+    re.VERBOSE,
 )
+_CAMEL_CASE_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _MAX_WORDS_SIZE = 80
 _MAX_LABEL = 200
 
 
 def metric_name(counter: Counter) -> tuple[str, float]:
-    """Without `_total`, and what takes a value to base units. Names may collide; the label `counter` does not."""
+    """A counter's name without `_total`, and the factor that takes its values to base units.
+
+    Two counters may get one name. Their label `counter` keeps them apart.
+    """
     units = counter.units or ""
-    unit, factor = _BASE_UNITS.get(units) or _BASE_UNITS.get(
-        units.lower() if len(units) > 3 else "", ("", 1)
-    )
-    spaced = re.sub(
-        r"(?<=[a-z])(?=[A-Z])", " ", counter.name[:_MAX_WORDS_SIZE].replace("I/O", "IO")
-    )
-    words = [
-        word
-        for word in re.findall("[a-z0-9]+", spaced.lower())
-        if not unit or word not in (unit, units.lower())
-    ]
+    spelling = units
+    if units not in _BASE_UNITS and len(units) > _LONGEST_SYMBOL:
+        spelling = units.lower()
+    unit, factor = _BASE_UNITS.get(spelling, _NO_UNIT)
+    name = counter.name[:_MAX_WORDS_SIZE].replace("I/O", "IO")
+    words = re.findall("[a-z0-9]+", _CAMEL_CASE_BREAK.sub(" ", name).lower())
+    if unit:
+        words = [word for word in words if word not in (unit, units.lower())]
     if not counter.absolute and words[-1:] == ["total"]:
         words.pop()
     if not words or words[0] in _RESERVED_FIRST_WORDS or _MISLEADING_WORD.fullmatch(f"_{words[0]}"):
@@ -86,9 +109,9 @@ def metric_name(counter: Counter) -> tuple[str, float]:
     return _MISLEADING_WORD.sub(r"\1", "_".join(["profiling", *words])), factor
 
 
-def label_value(text: object) -> str:
-    """A long text is cut, and stays distinct."""
-    text = str(text)
-    return (
-        text if len(text) <= _MAX_LABEL else f"{text[:_MAX_LABEL]}…{zlib.crc32(text.encode()):08x}"
-    )
+def label_value(value: object) -> str:
+    """A label's text. A long one is cut, and a checksum keeps it distinct."""
+    text = str(value)
+    if len(text) <= _MAX_LABEL:
+        return text
+    return f"{text[:_MAX_LABEL]}…{zlib.crc32(text.encode()):08x}"

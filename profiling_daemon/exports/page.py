@@ -20,40 +20,38 @@ def render(summary: Summary, title: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    span = summary.start_ns or 0, summary.end_ns or 0
+    axis = plots.TimeAxis(summary.start_ns or 0, summary.end_ns or 0)
     counters = [counter for counter in summary.counters.values() if not math.isnan(counter.mean)]
+    counter_plots = [_counter_plot(counter, axis) for counter in counters]
     return environment.get_template("page.html").render(
         title=title,
         report=document(summary),
         network_plots=[
-            [_network_plots(n, span) for n in r.networks.values()]
-            for r in summary.runtimes.values()
+            [_network_plots(network, axis) for network in runtime.networks.values()]
+            for runtime in summary.runtimes.values()
         ],
-        counter_plots=[plot for counter in counters if (plot := _counter_plot(counter, span))],
-        unplotted=sum(counter.series is None for counter in counters),
+        counter_plots=[plot for plot in counter_plots if plot],
+        unplotted=len([counter for counter in counters if counter.series is None]),
         tabulate=tabulate,
         plots=plots,
         format_duration=format_duration,
     )
 
 
-def _network_plots(network: NetworkSummary, span: tuple[int, int]) -> list[plots.Plot]:
+def _network_plots(network: NetworkSummary, axis: plots.TimeAxis) -> list[plots.Plot]:
     if not network.inferences:
         return []
     title = "Latency over time (mean, and the slowest in grey)"
     return [
         plots.histogram(network.inferences.durations),
-        plots.over_time(title, network.over_time, span, format_duration),
+        plots.over_time(title, network.over_time, axis, format_duration),
     ]
 
 
-def _counter_plot(summary: CounterSummary, span: tuple[int, int]) -> plots.Plot | None:
+def _counter_plot(summary: CounterSummary, axis: plots.TimeAxis) -> plots.Plot | None:
     counter = summary.counter
-    if (
-        summary.series is None
-        or not summary.series.buckets
-        or summary.least == summary.greatest == 0
-    ):
+    stayed_at_zero = summary.least == summary.greatest == 0
+    if summary.series is None or summary.series.is_empty or stayed_at_zero:
         return None
     show = functools.partial(format_value if counter.absolute else format_rate, units=counter.units)
-    return plots.over_time(f"{counter.category} / {counter.title}", summary.series, span, show)
+    return plots.over_time(f"{counter.category} / {counter.title}", summary.series, axis, show)

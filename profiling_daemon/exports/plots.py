@@ -1,70 +1,96 @@
-"""The geometry of the page's plots."""
+"""The geometry of the page's plots, in SVG's coordinates: y grows downwards."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from profiling_daemon.analysis.statistics import Distribution, Series
 from profiling_daemon.quantities import format_duration, plural
 
-WIDTH, HEIGHT = 400, 130  # of the area inside the axes
+# The area inside the axes.
+WIDTH = 400
+HEIGHT = 130
+
 _BINS = 40
+_LOWEST_BAR = 1.5  # so that a single inference still shows
+
+
+class TimeAxis(NamedTuple):
+    """What every plot over time on one page spans."""
+
+    start_ns: int
+    end_ns: int
+
+
+class Tick(NamedTuple):
+    position: float
+    label: str
+
+
+class Bar(NamedTuple):
+    x: float
+    width: float
+    height: float
+    tooltip: str
 
 
 @dataclass(frozen=True, slots=True)
 class Plot:
     title: str
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-    lines: dict[str, str] = field(default_factory=dict)  # SVG paths, by class
-    bars: list[tuple[float, float, float, str]] = field(
-        default_factory=list
-    )  # x, width, height, tooltip
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    lines: dict[str, str] = field(default_factory=dict)  # SVG paths, by CSS class
+    bars: list[Bar] = field(default_factory=list)
 
 
 def histogram(latencies: Distribution) -> Plot:
-    """On a logarithmic axis, so that one slow inference does not squeeze the others into one bar."""
+    """Plots latencies on a logarithmic axis, so that a slow one does not squeeze the others."""
     values, counts = latencies.histogram()
     low = max(1, latencies.percentile(0))
-    edges = np.geomspace(low, max(latencies.percentile(100), low * 1.01), _BINS + 1)
-    heights = np.histogram(np.clip(values, edges[0], edges[-1]), edges, weights=counts)[0].tolist()
-    top, width = max(heights), WIDTH / _BINS
+    high = max(latencies.percentile(100), low * 1.01)
+    edges = np.geomspace(low, high, _BINS + 1)
+    binned, _ = np.histogram(np.clip(values, edges[0], edges[-1]), edges, weights=counts)
+    fullest = int(binned.max())
+    bin_width = WIDTH / _BINS
     bars = []
-    for index, count in enumerate(heights):
+    for index, count in enumerate(binned.tolist()):
         if count:
-            tip = f"{plural(count, 'inference')}, {format_duration(edges[index])} to {format_duration(edges[index + 1])}"
-            bars.append((index * width, width - 1, max(1.5, HEIGHT * count / top), tip))
+            bounds = f"{format_duration(edges[index])} to {format_duration(edges[index + 1])}"
+            height = max(_LOWEST_BAR, HEIGHT * count / fullest)
+            tooltip = f"{plural(count, 'inference')}, {bounds}"
+            bars.append(Bar(index * bin_width, bin_width - 1, height, tooltip))
     x_ticks = [
-        (index * width, format_duration(edges[index])) for index in range(0, _BINS + 1, _BINS // 4)
+        Tick(index * bin_width, format_duration(edges[index]))
+        for index in range(0, _BINS + 1, _BINS // 4)
     ]
-    return Plot(
-        "Inferences by latency (logarithmic)", x_ticks, [(HEIGHT, "0"), (0, f"{top:,}")], bars=bars
-    )
+    y_ticks = [Tick(HEIGHT, "0"), Tick(0, f"{fullest:,}")]
+    return Plot("Inferences by latency (logarithmic)", x_ticks, y_ticks, bars=bars)
 
 
-def over_time(
-    title: str, series: Series, span: tuple[int, int], show: Callable[[float], str]
-) -> Plot:
-    """Every plot of a page has the same time axis."""
+def over_time(title: str, series: Series, axis: TimeAxis, show: Callable[[float], str]) -> Plot:
+    """Plots a series' means and peaks. `show` turns a value into a label."""
     points = [point for point in series.points() if all(map(math.isfinite, point))]
-    start, length = span[0], max(1, span[1] - span[0])
-    low = min([0, *(mean for _, mean, _ in points)])
-    high = max([0, *(peak for *_, peak in points)]) or 1
+    length_ns = max(1, axis.end_ns - axis.start_ns)
+    means = [point.mean for point in points]
+    peaks = [point.peak for point in points]
+    low = min([0, *means])
+    high = max([0, *peaks]) or 1
 
-    def path(column: int) -> str:
-        xs = [WIDTH * min(max((point[0] - start) / length, 0), 1) for point in points]
-        ys = [HEIGHT * (high - point[column]) / (high - low) for point in points]
-        return (
-            "M" + "L".join(f"{x:.1f} {y:.1f}" for x, y in zip(xs, ys, strict=True)) + "h0"
-            if points
-            else ""
-        )
+    def path(values: list[float]) -> str:
+        corners = []
+        for point, value in zip(points, values, strict=True):
+            x = WIDTH * min(max((point.time_ns - axis.start_ns) / length_ns, 0), 1)
+            y = HEIGHT * (high - value) / (high - low)
+            corners.append(f"{x:.1f} {y:.1f}")
+        # The last step, of no length, makes a lone point show as a dot.
+        return f"M{'L'.join(corners)}h0" if corners else ""
 
     x_ticks = [
-        (WIDTH * quarter / 4, format_duration(length * quarter / 4) if quarter else "0")
-        for quarter in range(5)
+        Tick(WIDTH * part, format_duration(length_ns * part) if part else "0")
+        for part in (0.0, 0.25, 0.5, 0.75, 1.0)
     ]
-    y_ticks = [(HEIGHT * (1 - part), show(low + (high - low) * part)) for part in (0, 0.5, 1)]
-    return Plot(title, x_ticks, y_ticks, {"peak": path(2), "mean": path(1)})
+    y_ticks = [Tick(HEIGHT * (1 - part), show(low + (high - low) * part)) for part in (0, 0.5, 1)]
+    return Plot(title, x_ticks, y_ticks, lines={"peak": path(peaks), "mean": path(means)})
