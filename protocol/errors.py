@@ -13,5 +13,9 @@ class UnsupportedError(PeerError):
     """The other side speaks a dialect that we would misread."""
 
 
+class SequenceNumbersError(UnsupportedError):
+    """A timeline packet has a sequence number. The packets before it were read correctly."""
+
+
 class CallerError(ProtocolError):
     """Our own side tried to send something that does not fit the format or the state."""

@@ -36,13 +36,19 @@ def run_tokens(metadata: Metadata) -> list[str]:
     ]
 
 
+class ExtensionPacket(Packet):
+    """The base of every packet in this family."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
-class Hello(Packet):
+class Hello(ExtensionPacket):
     """The sender understands this family."""
 
 
 @dataclass(frozen=True, slots=True)
-class Scope(Packet):
+class Scope(ExtensionPacket):
     """Limits the client to the runtimes of one process (0: no limit), or to those of its descendants."""
 
     pid: int = 0
@@ -53,7 +59,7 @@ class Scope(Packet):
 
 
 @dataclass(frozen=True, slots=True)
-class FollowCounters(Packet):
+class FollowCounters(ExtensionPacket):
     """Selects every counter, present or future, that matches a pattern."""
 
     period_us: int
@@ -61,29 +67,29 @@ class FollowCounters(Packet):
 
 
 @dataclass(frozen=True, slots=True)
-class FollowTimelines(Packet):
+class FollowTimelines(ExtensionPacket):
     """Asks for the timelines that flow, without turning any on."""
 
 
 @dataclass(frozen=True, slots=True)
-class StatusRequest(Packet):
+class StatusRequest(ExtensionPacket):
     pass
 
 
 @dataclass(frozen=True, slots=True)
-class SyncRequest(Packet):
+class SyncRequest(ExtensionPacket):
     """Asks for everything that the daemon holds for this client, followed by a `Clock`."""
 
 
 @dataclass(frozen=True, slots=True)
-class ReplayRequest(Packet):
+class ReplayRequest(ExtensionPacket):
     """Asks for the flight recorder's recent past, followed by a `ReplayEnd`."""
 
     duration_ns: int
 
 
 @dataclass(frozen=True, slots=True)
-class Clock(Packet):
+class Clock(ExtensionPacket):
     """The daemon's clocks. Every timestamp that it sends is on the first."""
 
     monotonic_ns: int
@@ -92,7 +98,7 @@ class Clock(Packet):
 
 
 @dataclass(frozen=True, slots=True)
-class RuntimeInfo(Packet):
+class RuntimeInfo(ExtensionPacket):
     """A runtime is present. Sent again when a field changes."""
 
     id: int  # lasts across daemon restarts
@@ -113,12 +119,12 @@ class RuntimeInfo(Packet):
 
 
 @dataclass(frozen=True, slots=True)
-class RuntimeLeft(Packet):
+class RuntimeLeft(ExtensionPacket):
     id: int
 
 
 @dataclass(frozen=True, slots=True)
-class Source(Packet):
+class Source(ExtensionPacket):
     """The timeline packets that follow come from this runtime."""
 
     runtime: int
@@ -127,7 +133,7 @@ class Source(Packet):
 
 
 @dataclass(frozen=True, slots=True)
-class Gap(Packet):
+class Gap(ExtensionPacket):
     """Data is missing here. Runtime 0 stands for all; a size of 0 means that it is not known."""
 
     runtime: int
@@ -137,7 +143,7 @@ class Gap(Packet):
 
 
 @dataclass(frozen=True, slots=True)
-class Refusal(Packet):
+class Refusal(ExtensionPacket):
     """A backend delivers no values, and why. An empty reason withdraws the last one."""
 
     backend: str
@@ -145,37 +151,37 @@ class Refusal(Packet):
 
 
 @dataclass(frozen=True, slots=True)
-class Status(Packet):
+class Status(ExtensionPacket):
     document: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class ReplayEnd(Packet):
+class ReplayEnd(ExtensionPacket):
     covered_ns: int  # less than was asked for, if older data has been overwritten
     timeline_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
-class Goodbye(Packet):
+class Goodbye(ExtensionPacket):
     """The sender is about to close the connection. From the Python library, it vouches that nothing is missing."""
 
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
-class OwnTimeline(Packet):
+class OwnTimeline(ExtensionPacket):
     """From the Python library: the application turned its timeline on, so no command turns it off."""
 
 
 @dataclass(frozen=True, slots=True)
-class Flushed(Packet):
+class Flushed(ExtensionPacket):
     """From the Python library: whether anything would be lost if its process were killed from now on."""
 
     complete: bool
 
 
 @dataclass(frozen=True, slots=True)
-class CountedSince(Packet):
+class CountedSince(ExtensionPacket):
     """The next delta of each of these counters may cover more than one period: it was counted from this time on."""
 
     since_ns: int  # or `UNKNOWN_TIME`

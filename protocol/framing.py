@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from protocol.codec import encode, with_header
-from protocol.errors import PeerError, UnsupportedError
+from protocol.errors import PeerError, SequenceNumbersError
 from protocol.extension import CountedSince, Flushed, Goodbye, OwnTimeline, Refusal
 from protocol.packets import HEADER_SIZE, MAGIC, ByteOrder, Header
 
@@ -119,7 +119,7 @@ class Framer:
     def _checked(self, header: int, length: int) -> tuple[int, int]:
         if header >> 26 == 1:
             if length & 1 << 24:
-                raise UnsupportedError("timeline packets with sequence numbers are unsupported")
+                raise SequenceNumbersError("timeline packets with sequence numbers are unsupported")
             header, length = header & ~0xFF, length & 0xFF_FFFF  # the low byte is a stream id
         if length > self.limit:
             raise PeerError(f"a packet announces {length} bytes, and the limit is {self.limit}")

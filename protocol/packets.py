@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal
 
+from protocol.layouts import LAYOUTS
+
 ByteOrder = Literal["<", ">"]
 
 MAGIC = 0x45495434
@@ -175,18 +177,15 @@ class MessageDeclaration:
     argument_names: str
 
 
-STANDARD_MESSAGES = (
-    MessageDeclaration(0, "declareLabel", "declare label", "ps", "guid,value"),
-    MessageDeclaration(1, "declareEntity", "declare entity", "p", "guid"),
-    MessageDeclaration(2, "declareEventClass", "declare event class", "pp", "guid,nameGuid"),
+STANDARD_MESSAGES = tuple(
     MessageDeclaration(
-        3,
-        "declareRelationship",
-        "declare relationship",
-        "Ipppp",
-        "relationshipType,relationshipGuid,headGuid,tailGuid,attributeGuid",
-    ),
-    MessageDeclaration(4, "declareEvent", "declare event", "@tp", "timestamp,threadId,eventGuid"),
+        layout.id,
+        layout.name,
+        layout.display_name,
+        argument_types="".join(field.type.value for field in layout.arguments),
+        argument_names=",".join(field.argument_name for field in layout.arguments),
+    )
+    for layout in LAYOUTS
 )
 
 
@@ -200,7 +199,7 @@ class TimelineDirectory(Packet):
 
 @dataclass(frozen=True, slots=True)
 class TimelineMessages(Packet):
-    """Records stay encoded, since their layout depends on the timeline directory. See `protocol.timeline`."""
+    """Records, still encoded: `decode_records` needs the timeline directory's thread id size."""
 
     body: bytes
 

@@ -1,79 +1,56 @@
 """What a timeline says about a runtime's networks, as opposed to their executions.
 
-The daemon keeps one `Structure` for each runtime, to tell clients that join late; analysis keeps one to name layers.
+A producer declares its networks once, and its executions then refer to them by GUID. So the daemon
+keeps a `Structure` for each runtime, to restate it to clients that join late, and the reader keeps
+one to name layers.
+
+    network --child--> layer --child--> workload
+    name               name, layerType  backendId
+
+Label links give an entity its type and the labels in the second row. Those may come before the
+type, when nobody can yet tell a layer from an execution, so they wait in a bounded table. What
+Arm NN does when it is activated late is in `late_block.py`.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from protocol.timeline import STATIC, Entity, EventClass, Label, Link, Record, Relationship
+from protocol.late_block import LateBlock, is_late
+from protocol.packets import ByteOrder
+from protocol.timeline import (
+    Entity,
+    EventClass,
+    Label,
+    Link,
+    Record,
+    Relationship,
+    encode_record,
+    pack_records,
+)
+from protocol.vocabulary import DECLARATIONS, TEXT_VALUE, Word
+from protocol.vocabulary import VOCABULARY as VOCABULARY  # noqa: PLC0414
 
-VOCABULARY = (
-    *("name", "type", "backendId", "processId", "child", "execution_of", "connection"),
-    *(
-        "network",
-        "layer",
-        "workload",
-        "inference",
-        "workload_execution",
-        "start_of_life",
-        "end_of_life",
-    ),
-    *("nested", "dropped_spans"),  # the Python library's own
-)
-_LOOSE_ENTITIES = (
-    1024  # labels come before the link that shows an entity to be structure, but never long before
-)
+# Labels come before the link that shows an entity to be structure, but never long before.
+_LOOSE_ENTITIES = 1024
+_LABELS_OF_LOOSE_ENTITY = 8
 _ENTRY_SIZE = 256  # about what one network, layer, workload or label costs in memory
 
 
 @dataclass(slots=True)
 class Layer:
     declared_at: int  # the GUID of its latest declaration
-    network: int | None = (
-        None  # the latest that claimed it: two loads of one model share their layers' GUIDs
-    )
+    # The latest network that claimed it: two loads of one model share their layers' GUIDs.
+    network: int | None = None
     awaits_workload: bool = True
     inputs: set[int] = field(default_factory=set)
 
 
 @dataclass(frozen=True, slots=True)
 class Owner:
+    """The layer that a workload belongs to."""
+
     network: int | None
     layer: int
-
-
-class _LateBlock:
-    """Arm NN, activated after a load, links every layer to every workload. The k-th layer owns the k-th workload.
-
-    That holds only while no layer is missing, so counting stops at the first sign of a lost packet: a list of
-    workloads that differs from the first, or a connection from a layer that was not declared.
-    """
-
-    def __init__(self) -> None:
-        self.declared: set[int] = set()
-        self.workloads: list[int] = []
-        self.layers: list[int] = []
-        self._position = 0
-        self._trusted: int | None = None
-
-    def link(self, layer: int, workload: int) -> None:
-        if not self.layers or self.layers[-1] != layer:
-            if self._position != len(self.workloads):
-                self.distrust_from(len(self.layers))
-            self.layers.append(layer)
-            self._position = 0
-        if len(self.layers) == 1:
-            self.workloads.append(workload)
-        elif self.workloads[self._position : self._position + 1] != [workload]:
-            self.distrust_from(min(self._position, len(self.layers) - 1))
-        self._position += 1
-
-    def distrust_from(self, index: int) -> None:
-        self._trusted = index if self._trusted is None else min(index, self._trusted)
-
-    def proved(self) -> Iterable[tuple[int, int]]:
-        return zip(self.layers[: self._trusted], self.workloads, strict=False)
 
 
 class Structure:
@@ -85,11 +62,11 @@ class Structure:
         self.layers: dict[int, Layer] = {}
         self.marks: dict[int, dict[int, int]] = {}  # entity -> attribute -> label
         self.size = 0  # an estimate in bytes, which grows whenever something is learned
-        self.last_late_link = (
-            0  # the GUID of the latest link that was declared after its network had loaded
-        )
+        # The GUID of the latest link that was declared after its network had loaded.
+        self.last_late_link = 0
+        self._marked = False  # the producer marks its declarations, and has none of Arm NN's habits
         self._owners: dict[int, Owner | None] = {}
-        self._blocks: dict[int | None, _LateBlock] = {}
+        self._blocks: dict[int | None, LateBlock] = {}
         self._loose: dict[int, dict[int, int]] = {}
 
     def read(self, records: Iterable[Record]) -> bool:
@@ -104,12 +81,18 @@ class Structure:
             elif isinstance(record, Label):
                 self.add_label(record.guid, record.text)
             elif isinstance(record, EventClass):
-                self.size += _ENTRY_SIZE * (record.guid not in self.event_classes)
+                if record.guid not in self.event_classes:
+                    self.size += _ENTRY_SIZE
                 self.event_classes[record.guid] = record.name
                 structural = True
+            elif record == DECLARATIONS:
+                self._marked = True
         return structural
 
     def add_label(self, guid: int, text: str) -> None:
+        """Remembers a label, unless it is the text of one execution's attribute."""
+        if self._marked and guid == TEXT_VALUE:  # other producers reserve no GUID
+            return
         if guid not in self.labels:
             self.labels[guid] = text
             self.size += _ENTRY_SIZE + len(text)
@@ -121,6 +104,10 @@ class Structure:
         label = self.marks.get(entity, {}).get(self.words.get(attribute, -1))
         return None if label is None else self.labels.get(label)
 
+    def layer_type(self, layer: int) -> str | None:
+        """A layer's type, such as `Conv2d`, if its producer gave one."""
+        return self.mark(layer, Word.LAYER_TYPE)
+
     def owners(self) -> dict[int, Owner | None]:
         """The layer of each lasting workload; None where that cannot be proved."""
         owners = dict(self._owners)
@@ -129,23 +116,29 @@ class Structure:
         return owners
 
     def _label_link(self, link: Relationship) -> bool:
-        head = link.head
-        if link.attribute != self.words.get("type"):
-            marks = self.marks.get(head)
-            if marks is None:
-                marks = self._loose.setdefault(head, {})
-                if len(self._loose) > _LOOSE_ENTITIES:
-                    del self._loose[next(iter(self._loose))]
-            elif link.attribute not in marks:
+        if link.attribute == self.words.get(Word.TYPE):
+            return self._type_link(link)
+        if link.head in self.marks:
+            labels = self.marks[link.head]
+            if link.attribute not in labels:
                 self.size += _ENTRY_SIZE
-            if head in self.marks or len(marks) < 8:
-                marks[link.attribute] = link.tail
-            return head in self.layers or head in self.networks
-        if link.tail == self.words.get("network"):
+            labels[link.attribute] = link.tail
+            return link.head in self.layers or link.head in self.networks
+        labels = self._loose.setdefault(link.head, {})
+        if len(labels) < _LABELS_OF_LOOSE_ENTITY:
+            labels[link.attribute] = link.tail
+        if len(self._loose) > _LOOSE_ENTITIES:
+            oldest = next(iter(self._loose))
+            del self._loose[oldest]
+        return False
+
+    def _type_link(self, link: Relationship) -> bool:
+        head = link.head
+        if link.tail == self.words.get(Word.NETWORK):
             self.networks.setdefault(head, {})
-            if block := self._blocks.pop(head, None):
-                _settle(self._owners, head, block)  # a structure seen earlier wins
-        elif link.tail == self.words.get("layer"):
+            if head in self._blocks:  # a structure seen earlier wins
+                _settle(self._owners, head, self._blocks.pop(head))
+        elif link.tail == self.words.get(Word.LAYER):
             self.layers.setdefault(head, Layer(link.guid)).declared_at = link.guid
         else:
             return False
@@ -153,47 +146,53 @@ class Structure:
         return True
 
     def _retention_link(self, link: Relationship) -> bool:
-        head, tail = link.head, link.tail
-        if link.attribute == self.words.get("connection") and (layer := self.layers.get(tail)):
-            self.size += _ENTRY_SIZE * (head not in layer.inputs)
-            layer.inputs.add(head)
-            block = self._block(layer.network)
-            if head not in block.declared:
-                block.distrust_from(len(block.layers))
+        if link.attribute == self.words.get(Word.CONNECTION) and link.tail in self.layers:
+            self._add_input(self.layers[link.tail], link.head)
             return True
-        if link.attribute != self.words.get("child"):
+        if link.attribute != self.words.get(Word.CHILD):
             return False
-        if head in self.networks:
-            layer = self.layers.setdefault(tail, Layer(0))
-            self._keep(tail)
-            if tail not in self.networks[head]:
-                self.networks[head][tail] = None
-                self.size += _ENTRY_SIZE
-                layer.awaits_workload = True
-            layer.network = head
-            self._block(head).declared.add(tail)
+        if link.head in self.networks:
+            self._add_layer(link.head, link.tail)
             return True
-        if (layer := self.layers.get(head)) is None:
-            return False
-        if (
-            tail < layer.declared_at < STATIC
-        ):  # the workload is older than the declaration, so that came late
+        return link.head in self.layers and self._add_workload(link)
+
+    def _add_input(self, layer: Layer, source: int) -> None:
+        if source not in layer.inputs:
+            layer.inputs.add(source)
+            self.size += _ENTRY_SIZE
+        self._block(layer.network).add_connection(source)
+
+    def _add_layer(self, network: int, guid: int) -> None:
+        layer = self.layers.setdefault(guid, Layer(0))
+        self._keep(guid)
+        if guid not in self.networks[network]:
+            self.networks[network][guid] = None
+            self.size += _ENTRY_SIZE
+            layer.awaits_workload = True
+        layer.network = network
+        self._block(network).add_layer(guid)
+
+    def _add_workload(self, link: Relationship) -> bool:
+        """Takes a link from a layer to a workload, and says whether that workload lasts."""
+        layer = self.layers[link.head]
+        workload = link.tail
+        if not self._marked and is_late(workload, layer.declared_at):
             block = self._block(layer.network)
-            if len(block.layers) + len(block.workloads) <= len(self.marks) * 2:
-                block.link(head, tail)
-            self._owners.setdefault(tail, None)
+            if block.entries <= 2 * len(self.marks):  # so that `size` bounds the block too
+                block.add_link(link.head, workload)
+            self._owners.setdefault(workload, None)
             self.last_late_link = link.guid
         elif layer.awaits_workload:
             layer.awaits_workload = False
-            self._owners[tail] = Owner(layer.network, head)
+            self._owners[workload] = Owner(layer.network, link.head)
         else:
-            return False  # input and output layers get a new workload for every inference
-        self._keep(tail)
+            return False  # Arm NN's input and output layers get a new workload for every inference
+        self._keep(workload)
         return True
 
-    def _block(self, network: int | None) -> _LateBlock:
+    def _block(self, network: int | None) -> LateBlock:
         if network not in self._blocks:
-            self._blocks[network] = _LateBlock()
+            self._blocks[network] = LateBlock()
         return self._blocks[network]
 
     def _keep(self, entity: int) -> None:
@@ -201,26 +200,33 @@ class Structure:
             self.marks[entity] = self._loose.pop(entity, {})
             self.size += _ENTRY_SIZE
 
+    def restated_packets(self, order: ByteOrder, marked: bool) -> Iterator[bytes]:
+        """`restate` as packets, with marks if readers expect them of this producer."""
+        records = (encode_record(record, order) for record in self.restate())
+        mark = encode_record(DECLARATIONS, order) if marked else b""
+        return pack_records(records, opening=mark)
+
     def restate(self) -> Iterator[Record]:
-        """Records that give a reader all of this, with each layer linked to its own workload only."""
+        """Records that tell a reader all of this. Each layer is linked to its own workload only."""
         yield from (Label(guid, text) for guid, text in self.labels.items())
         yield from (EventClass(guid, name) for guid, name in self.event_classes.items())
         workloads = {owner: workload for workload, owner in self.owners().items() if owner}
         orphans = [guid for guid, layer in self.layers.items() if layer.network is None]
         for network, layers in [*self.networks.items(), (None, orphans)]:
             if network is not None:
-                yield from self._declare(network, "network")
+                yield from self._declare(network, Word.NETWORK)
             for layer in layers:
-                yield from self._declare(layer, "layer")
+                yield from self._declare(layer, Word.LAYER)
                 if network is not None:
-                    yield self._retain(network, layer, "child")
+                    yield self._retain(network, layer, Word.CHILD)
                 yield from (
-                    self._retain(source, layer, "connection")
+                    self._retain(source, layer, Word.CONNECTION)
                     for source in self.layers[layer].inputs
                 )
-                if (workload := workloads.get(Owner(network, layer))) is not None:
-                    yield from self._declare(workload, "workload")
-                    yield self._retain(layer, workload, "child")
+                workload = workloads.get(Owner(network, layer))
+                if workload is not None:
+                    yield from self._declare(workload, Word.WORKLOAD)
+                    yield self._retain(layer, workload, Word.CHILD)
 
     def _declare(self, entity: int, kind: str) -> Iterator[Record]:
         yield Entity(entity)
@@ -229,14 +235,14 @@ class Structure:
             for key, label in self.marks[entity].items()
         )
         yield Relationship(
-            Link.LABEL, 0, entity, self.words.get(kind, 0), self.words.get("type", 0)
+            Link.LABEL, 0, entity, self.words.get(kind, 0), self.words.get(Word.TYPE, 0)
         )
 
     def _retain(self, head: int, tail: int, attribute: str) -> Relationship:
         return Relationship(Link.RETENTION, 0, head, tail, self.words[attribute])
 
 
-def _settle(owners: dict[int, Owner | None], network: int | None, block: _LateBlock) -> None:
+def _settle(owners: dict[int, Owner | None], network: int | None, block: LateBlock) -> None:
     for layer, workload in block.proved():
         if owners.get(workload) is None:
             owners[workload] = Owner(network, layer)

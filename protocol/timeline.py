@@ -1,4 +1,7 @@
-"""The five timeline records: their schema, and a `struct` fast path that tests hold equal to it."""
+"""The five timeline records as values, and their conversion to and from bytes.
+
+Both the schema and the `struct` fast path derive from `layouts.py`. Tests hold them equal.
+"""
 
 import functools
 import struct
@@ -8,6 +11,7 @@ from enum import IntEnum
 
 import construct as cs
 
+from protocol import layouts
 from protocol.codec import with_header
 from protocol.errors import PeerError
 from protocol.fields import Fields, Remaining, Schema, Typed, adapt, decode_text, encode_text
@@ -64,62 +68,65 @@ class Event:
 
 
 Record = Label | Entity | EventClass | Relationship | Event
-_KINDS = (Label, Entity, EventClass, Relationship, Event)  # by record id
+_CLASSES = (Label, Entity, EventClass, Relationship, Event)  # by record id
 _LINKS = tuple(Link)
 
 
 def records_schema(order: ByteOrder, thread_id_size: int) -> Schema:
-    """The body of a timeline messages packet."""
+    """The schema of a timeline messages packet's body."""
     f = Fields(order)
-    guid = "guid" / f.u64
-    layouts = [
-        cs.Struct(guid, "text" / f.string),
-        cs.Struct(guid),
-        cs.Struct(guid, "name" / f.u64),
-        cs.Struct(
-            "link" / adapt(f.u32, Link, int),
-            guid,
-            "head" / f.u64,
-            "tail" / f.u64,
-            "attribute" / f.u64,
-        ),
-        cs.Struct("timestamp" / f.u64, "thread" / (f.u32 if thread_id_size == 4 else f.u64), guid),
-    ]
+
+    def member(field: layouts.Field) -> Schema:
+        if field.type is layouts.FieldType.TEXT_LENGTH:
+            return "text" / f.string
+        number = f.u32 if field.width(thread_id_size) == 4 else f.u64
+        return field.name / (adapt(number, Link, int) if field.name == "link" else number)
+
     cases: dict[int, Schema] = {
-        number: Typed(kind, layouts[number]) for number, kind in enumerate(_KINDS)
+        layout.id: Typed(_CLASSES[layout.id], cs.Struct(*map(member, layout.arguments)))
+        for layout in layouts.LAYOUTS
     }
     tagged = cs.Struct("id" / f.u32, "record" / cs.Switch(cs.this.id, cases, default=cs.Error))
     return Remaining(
-        adapt(tagged, lambda t: t.record, lambda r: {"id": _KINDS.index(type(r)), "record": r})
+        adapt(
+            tagged,
+            lambda parsed: parsed.record,
+            lambda record: {"id": _CLASSES.index(type(record)), "record": record},
+        )
     )
 
 
 @functools.cache
-def _layouts(order: ByteOrder, thread_id_size: int) -> list[struct.Struct]:
-    event = "IQIQ" if thread_id_size == 4 else "IQQQ"
-    return [struct.Struct(order + layout) for layout in ("IQI", "IQ", "IQQ", "IIQQQQ", event, "I")]
+def _structs(order: ByteOrder, thread_id_size: int) -> list[struct.Struct]:
+    """The `struct` of each record, by id."""
+    return [
+        layouts.joined(layout, order=order, thread_id_size=thread_id_size)
+        for layout in layouts.LAYOUTS
+    ]
 
 
 def decode_records(body: bytes, order: ByteOrder = "<", thread_id_size: int = 8) -> list[Record]:
-    label, entity, event_class, relationship, event, tag = _layouts(order, thread_id_size)
+    """The records in a timeline messages packet's body. Raises `PeerError` if one is malformed."""
+    structs = _structs(order, thread_id_size)
+    read_id = struct.Struct(order + layouts.ID.struct_code()).unpack_from
     records: list[Record] = []
     position = 0
     try:
         while position < len(body):
-            (number,) = tag.unpack_from(body, position)
-            if number == 3:
-                _, link, guid, head, tail, attribute = relationship.unpack_from(body, position)
+            (record_id,) = read_id(body, position)
+            layout = structs[record_id]
+            values = layout.unpack_from(body, position)
+            end = position + layout.size
+            if record_id == layouts.RELATIONSHIP.id:
+                _, link, guid, head, tail, attribute = values
                 records.append(Relationship(_LINKS[link], guid, head, tail, attribute))
-                position += relationship.size
-            elif number == 0:
-                _, guid, length = label.unpack_from(body, position)
-                position += label.size
-                records.append(Label(guid, decode_text(body[position : position + length])))
-                position += length + -length % 4
+            elif record_id == layouts.LABEL.id:
+                _, guid, length = values
+                records.append(Label(guid, decode_text(body[end : end + length])))
+                end += length + -length % 4
             else:
-                layout = (label, entity, event_class, relationship, event)[number]
-                records.append(_KINDS[number](*layout.unpack_from(body, position)[1:]))
-                position += layout.size
+                records.append(_CLASSES[record_id](*values[1:]))
+            position = end
     except (struct.error, IndexError):
         raise PeerError(
             f"the timeline record at byte {position} is cut short or of an unknown kind"
@@ -130,39 +137,47 @@ def decode_records(body: bytes, order: ByteOrder = "<", thread_id_size: int = 8)
 
 
 def encode_record(record: Record, order: ByteOrder = "<", thread_id_size: int = 8) -> bytes:
-    label, entity, event_class, relationship, event, _ = _layouts(order, thread_id_size)
+    """The bytes of one record."""
+    label, entity, event_class, relationship, event = _structs(order, thread_id_size)
     match record:
         case Label(guid, text):
             raw = encode_text(text)
-            return label.pack(0, guid, len(raw)) + raw + bytes(-len(raw) % 4)
+            return label.pack(layouts.LABEL.id, guid, len(raw)) + raw + bytes(-len(raw) % 4)
         case Entity(guid):
-            return entity.pack(1, guid)
+            return entity.pack(layouts.ENTITY.id, guid)
         case EventClass(guid, name):
-            return event_class.pack(2, guid, name)
+            return event_class.pack(layouts.EVENT_CLASS.id, guid, name)
         case Relationship(link, guid, head, tail, attribute):
-            return relationship.pack(3, link, guid, head, tail, attribute)
+            return relationship.pack(layouts.RELATIONSHIP.id, link, guid, head, tail, attribute)
         case Event(timestamp, thread, guid):
-            return event.pack(4, timestamp, thread, guid)
+            return event.pack(layouts.EVENT.id, timestamp, thread, guid)
 
 
-def pack_records(records: Iterable[bytes], order: ByteOrder = "<") -> Iterator[bytes]:
-    """Packets of at most the standard size. Each item is one or more encoded records, and stays in one packet."""
+def pack_records(
+    records: Iterable[bytes], order: ByteOrder = "<", opening: bytes = b""
+) -> Iterator[bytes]:
+    """Packets of at most the standard size, each with `opening` at the start of its body.
+
+    An item of `records` is one or more encoded records, and stays in one packet.
+    """
+    room = STANDARD_PACKET_SIZE - HEADER_SIZE - len(opening)
     batch: list[bytes] = []
-    size = HEADER_SIZE
+    size = 0
     for record in records:
-        if size + len(record) > STANDARD_PACKET_SIZE and batch:
-            yield with_header(Header.TIMELINE_MESSAGES, b"".join(batch), order)
-            batch, size = [], HEADER_SIZE
+        if batch and size + len(record) > room:
+            yield with_header(Header.TIMELINE_MESSAGES, opening + b"".join(batch), order)
+            batch = []
+            size = 0
         batch.append(record)
         size += len(record)
     if batch:
-        yield with_header(Header.TIMELINE_MESSAGES, b"".join(batch), order)
+        yield with_header(Header.TIMELINE_MESSAGES, opening + b"".join(batch), order)
 
 
 def guess_thread_id_size(body: bytes, order: ByteOrder) -> int | None:
-    """For a stream whose timeline directory never came: the only size with which `body` decodes, if there is one."""
+    """The only size with which `body` decodes, if any: for a stream with no timeline directory."""
     fitting = []
-    for size in (4, 8):
+    for size in layouts.THREAD_ID_SIZES:
         try:
             decode_records(body, order, size)
         except PeerError:

@@ -1,26 +1,61 @@
-"""What our own producers say with PIPE's five timeline records, beyond what Arm NN says.
+"""The words and reserved GUIDs with which a timeline's records describe networks and executions.
 
-Any PIPE reader can skip all of it. `docs/protocol.md` has a producer's rules.
+Any PIPE reader can skip what our own producers add to Arm NN's. `docs/protocol.md` has a
+producer's rules.
 """
 
 from enum import StrEnum
 
 from protocol.timeline import STATIC, Entity
 
-# The first record of every packet that declares a label, an event class, a network or a layer. A host keeps such
-# packets for clients that join late, and need not look inside any other.
+
+class Word(StrEnum):
+    """A label with a fixed meaning. Each producer gives it a GUID of its own choice."""
+
+    # Attributes of label links.
+    NAME = "name"
+    TYPE = "type"
+    BACKEND = "backendId"
+    PROCESS = "processId"
+    # Attributes of retention links.
+    CHILD = "child"
+    EXECUTION_OF = "execution_of"
+    CONNECTION = "connection"
+    # Types of entities.
+    NETWORK = "network"
+    LAYER = "layer"
+    WORKLOAD = "workload"
+    INFERENCE = "inference"
+    WORKLOAD_EXECUTION = "workload_execution"
+    # Names of event classes.
+    START_OF_LIFE = "start_of_life"
+    END_OF_LIFE = "end_of_life"
+    # Our own, which Arm NN does not use.
+    NESTED = "nested"  # a retention link from a layer's execution to one inside it
+    DROPPED_SPANS = "dropped_spans"  # a data link whose tail counts executions that were not sent
+    LAYER_TYPE = "layerType"  # a label link from a layer to its type, such as `Conv2d`
+
+
+VOCABULARY = tuple(word.value for word in Word)
+
+# The mark: the first record of every packet that declares a label, an event class, a network or a
+# layer. A host keeps such packets for clients that join late, and need not look inside any other.
 DECLARATIONS = Entity(STATIC | 1)
 
-# The GUID of every label that is an attribute's text. Such a label stands directly before the data link whose tail is
-# this GUID, in the same packet. It declares nothing, and is never remembered.
+# The GUID of every label that is an attribute's text. Such a label stands directly before the data
+# link whose tail is this GUID, in the same packet. It declares nothing, and is never remembered.
 TEXT_VALUE = STATIC | 2
 
-# The attribute of a label link from a layer to its type, such as `Conv2d`.
-LAYER_TYPE = "layerType"
+LAYER_TYPE = Word.LAYER_TYPE.value
+
+# Starts the attribute of a data link whose tail is a backend's measurement, in nanoseconds.
+MEASUREMENT_PREFIX = "measurement:"
+# A measurement whose name ends so is a moment, not a duration.
+CLOCK_READINGS = (" (start)", " (stop)")
 
 
 class AttributeKind(StrEnum):
-    """An attribute is a data link from an execution. The link's own attribute is the label `KIND:NAME`."""
+    """What an execution's attribute holds. It is a data link, named by the label `KIND:NAME`."""
 
     NUMBER = "number"  # the tail is a signed 64-bit whole number
     TIME = "time"  # the tail is nanoseconds
