@@ -28,7 +28,7 @@ from protocol.timeline import (
     pack_records,
 )
 from protocol.vocabulary import DECLARATIONS, TEXT_VALUE, Word
-from protocol.vocabulary import VOCABULARY as VOCABULARY  # noqa: PLC0414
+from protocol.vocabulary import VOCABULARY as VOCABULARY
 
 # Labels come before the link that shows an entity to be structure, but never long before.
 _LOOSE_ENTITIES = 1024
