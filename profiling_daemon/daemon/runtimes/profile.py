@@ -25,6 +25,7 @@ from protocol import packets as p
 from protocol.codec import encode
 from protocol.connection import Malformed
 from protocol.framing import TimelineRun
+from protocol.producer import Producer
 
 if TYPE_CHECKING:
     from profiling_daemon.daemon.runtimes.connection import RuntimeConnection
@@ -87,6 +88,7 @@ class Profile:
             plugin=bool(runtime.plugin),
             process_key=key,
             connected_ns=note.get("connected_ns", x.UNKNOWN_TIME) if note else time.monotonic_ns(),
+            abilities=Producer.from_metadata(metadata).ability_names,
         )
         self.source = TimelineSource(info, lineage, runtime.malformed)
         self.control = control = RuntimeControl(info.name, runtime.send, self._timeline_changed)
