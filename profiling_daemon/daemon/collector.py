@@ -1,7 +1,7 @@
-"""Chooses the moment for a full garbage collection, which nothing can interrupt and which can take over 10 ms.
+"""Chooses the moment for a full garbage collection, which can take over 10 ms without a break.
 
-It is harmless while no timeline is on, since a socket holds seconds of counter values. Otherwise it waits for as
-long as memory allows.
+It is harmless while no timeline is on, since a socket holds seconds of counter values. Otherwise it
+waits for as long as memory allows.
 """
 
 import gc
@@ -9,9 +9,8 @@ import sys
 from collections.abc import Callable
 
 _YOUNG_OBJECTS = 500
-_YOUNG_COLLECTIONS = (
-    2  # before their survivors are collected once more; with Python's 10, that takes over 2 ms
-)
+# Before their survivors are collected once more. With Python's 10, that takes over 2 ms.
+_YOUNG_COLLECTIONS = 2
 _NEVER = 2**31 - 1
 _WORTHWHILE_GROWTH = 1.25  # of the number of objects since the last full collection
 _URGENT_GROWTH = 2
@@ -21,7 +20,8 @@ _URGENT_DEPARTED_BYTES = 64 << 20
 class Collector:
     """Young objects are still collected by Python itself.
 
-    `departed_bytes` gives the memory of all runtimes that have left, which may lie in a few large objects.
+    `departed_bytes` gives the memory of all runtimes that have left, which may lie in a few large
+    objects.
     """
 
     def __init__(self, is_harmless: Callable[[], bool], departed_bytes: Callable[[], int]) -> None:
@@ -44,9 +44,7 @@ class Collector:
 
     def _has_grown(self) -> bool:
         promotions = gc.get_count()[2]
-        if (
-            promotions == self._promotions
-        ):  # nothing has grown old since the last look, so spare the counting
+        if promotions == self._promotions:  # nothing has grown old, so spare the counting
             return False
         self._promotions = promotions
         growth = _WORTHWHILE_GROWTH if self._is_harmless() else _URGENT_GROWTH

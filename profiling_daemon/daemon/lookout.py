@@ -1,14 +1,16 @@
 """Keeps runtimes' sockets empty while the loop is busy, whatever it is busy with.
 
-Arm NN drops what does not fit its socket, which can fill in 5 ms, and some jobs take 100 ms or more. So a callback that
-may be long first calls `lookout.watch()`. Until that turn of the loop ends, a timer signal interrupts it every
-millisecond, and has each socket that holds bytes move them into memory. Afterwards the sockets pass those on, in order.
+Arm NN drops what does not fit its socket, which can fill in 5 ms, and some jobs take 100 ms or
+more. So a callback that may be long first calls `lookout.watch()`. Until that turn of the loop
+ends, a timer signal interrupts it every millisecond, and has each socket that holds bytes move them
+into memory. Afterwards the sockets pass those on, in order.
 
-    loop      |-- restating 4,000 names ------------------|-- passing on --|  asleep, with no timer
+    loop      |-- restating 4,000 names ------------------|-- passing on --|  asleep, no timer
     signal        ^rescue   ^rescue   ^rescue   ^rescue
 
-The signal's handler runs between any two bytecodes of the job, so it must touch nothing that a job uses. It cannot
-interrupt one call into C, so jobs handle megabytes in pieces, and `collector.py` puts off full garbage collections.
+The signal's handler runs between any two bytecodes of the job, so it must touch nothing that a job
+uses. It cannot interrupt one call into C, so jobs handle megabytes in pieces, and `collector.py`
+puts off full garbage collections.
 """
 
 import asyncio
@@ -23,7 +25,10 @@ _INTERVAL_SECONDS = 0.001
 
 class Watched(Protocol):
     def rescue(self) -> bool:
-        """Moves what the socket holds into memory, and says whether it moved any. Called from the signal's handler."""
+        """Moves what the socket holds into memory, and says whether it moved any.
+
+        Called from the signal's handler.
+        """
 
     def catch_up(self) -> bool:
         """Passes on what was rescued, and says whether that was all of it. Called from the loop."""
@@ -36,15 +41,14 @@ class Lookout:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._after_turn: Callable[[], None] = lambda: None
         self._sockets: dict[int, Watched] = {}
-        self._poll = (
-            select.poll()
-        )  # unlike epoll, it adds nothing to the cost of a runtime's writes
+        # Unlike epoll, poll adds nothing to the cost of a runtime's writes.
+        self._poll = select.poll()
         self._behind: dict[Watched, None] = {}
         self._watching = False
 
     @contextlib.contextmanager
     def on_duty(self, after_turn: Callable[[], None]) -> Iterator[None]:
-        """Outside this, `watch` does nothing. `after_turn` is called after each turn that was watched."""
+        """Lets `watch` work, and calls `after_turn` after each turn that was watched."""
         signal.signal(signal.SIGALRM, self._interrupt)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
         self._loop = asyncio.get_running_loop()
@@ -65,7 +69,7 @@ class Lookout:
             del self._sockets[fd]
 
     def watch(self) -> None:
-        """Covers the rest of this turn of the loop, since many short callbacks add up to a long pause too."""
+        """Covers the rest of this turn of the loop, since short callbacks add up to a pause too."""
         if self._loop and not self._watching:
             self._watching = True
             self._loop.call_soon(self._end_turn)
@@ -78,7 +82,8 @@ class Lookout:
             watched = self._sockets[fd]
             if watched.rescue():
                 self._behind[watched] = None
-        # Set anew each time, so that the handler never interrupts itself and the job always gets its millisecond.
+        # Set anew each time, so that the handler never interrupts itself,
+        # and the job always gets its millisecond.
         signal.setitimer(signal.ITIMER_REAL, _INTERVAL_SECONDS)
 
     def _end_turn(self) -> None:

@@ -28,7 +28,10 @@ _FAREWELL_SECONDS = 2
 
 
 def check(config: Config) -> str:
-    """The settings as JSON, without plug-ins' options, which may be secret. Raises what start-up would."""
+    """Gives the settings as JSON, or raises what start-up would.
+
+    Plug-ins' options are left out, since they may be secret.
+    """
     check_addresses(config)
     settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
     settings |= {
@@ -39,7 +42,10 @@ def check(config: Config) -> str:
 
 
 async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -> None:
-    """Runs until `stop` is set or, with `until_idle`, the last client leaves. Raises `ProfilingError` at start-up."""
+    """Runs until `stop` is set or, with `until_idle`, the last client leaves.
+
+    Raises `ProfilingError` if it cannot start.
+    """
     config = dataclasses.replace(config, runtime_sockets=config.runtime_sockets or (ARMNN_ADDRESS,))
     loop = asyncio.get_running_loop()
     log_limit = logs.RateLimit(config.limits.log_lines_per_minute)
@@ -49,15 +55,15 @@ async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -
     plugins = find_plugins(config)
     keeper.raise_descriptor_limit()
     notifier = systemd.Notifier()
-    line, idle_deadline = (
-        "",
-        loop.call_later(_FIRST_CLIENT_SECONDS, stop.set) if until_idle else None,
-    )
+    last_status = ""
+    idle_deadline = loop.call_later(_FIRST_CLIENT_SECONDS, stop.set) if until_idle else None
 
     def on_change() -> None:
-        nonlocal line
-        if line != (line := f"STATUS=runtimes: {len(hub.sources)}, clients: {len(hub.clients)}"):
-            notifier.send(line)
+        nonlocal last_status
+        status = f"STATUS=runtimes: {len(hub.sources)}, clients: {len(hub.clients)}"
+        if status != last_status:
+            last_status = status
+            notifier.send(status)
         if idle_deadline and hub.clients:
             idle_deadline.cancel()
         elif idle_deadline and idle_deadline.cancelled():
@@ -68,17 +74,19 @@ async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -
     hub.service.add(SensorContext())
     await hub.keeper.open()
     with contextlib.ExitStack() as stack:
-        listeners = open_listeners(config, stack)
+        listeners = open_listeners(config, stack, keeper.listen)
         collector = Collector(
             is_harmless=lambda: not any(source.info.timeline for source in hub.sources),
-            departed_bytes=lambda: hub.flight_recorder.departed_bytes,
+            departed_bytes=lambda: hub.clients.flight_recorder.departed_bytes,
         )
         stack.enter_context(lookout.on_duty(after_turn=collector.collect_if_due))
         hub.keeper.start()
         for name, target in plugins.items():
             Plugin(hub, name, target).start()
         hub.keeper.receive()
-        accepting = [loop.create_task(accept_clients(hub, listener)) for listener in listeners]
+        accepting = [
+            loop.create_task(accept_clients(hub.clients.shared, listener)) for listener in listeners
+        ]
         log.info(
             "listening",
             clients=[str(listener.address) for listener in listeners],

@@ -1,17 +1,21 @@
-"""One client's connection. To it, the daemon is an ordinary PIPE target that also speaks family 32."""
+"""One client's connection. To a client, the daemon is a PIPE target that also speaks family 32."""
 
 import asyncio
 import os
-import socket
-from typing import TYPE_CHECKING, Any, cast
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, cast
 
 from profiling_daemon import __version__
+from profiling_daemon.daemon.clients.flight_recorder import FlightRecorder
 from profiling_daemon.daemon.clients.outbox import Outbox
-from profiling_daemon.daemon.keeper import credentials
+from profiling_daemon.daemon.config import Limits
 from profiling_daemon.daemon.lineage import local_scope
 from profiling_daemon.daemon.logs import log
 from profiling_daemon.daemon.lookout import lookout
 from profiling_daemon.daemon.source import TimelineSource
+from profiling_daemon.service.service import ProfilingService
 from profiling_daemon.service.session import Session
 from protocol import extension as x
 from protocol import packets as p
@@ -20,25 +24,84 @@ from protocol.connection import Malformed, Received, Target
 from protocol.errors import PeerError
 from protocol.framing import MAX_DAEMON_PACKET_SIZE
 
-if TYPE_CHECKING:
-    from profiling_daemon.daemon.hub import Hub
-
 _MAX_COMMAND_SIZE = 4 + 2 * (p.MAX_UID + 1)  # a selection of every counter
 _MAX_PATTERNS_SIZE = 16384
 _WRITE_SIZE = 128 << 10
 _BEHIND_BYTES = 1 << 20  # past this, its values are added up instead of queued
+_KEEPER_SILENT = "the keeper did not answer, so a program that has just ended may be missing"
+
+# A client that sends one of these understands family 32.
+_EXTENDED_COMMANDS = (
+    p.ActivateTimeline,
+    x.Hello,
+    x.Scope,
+    x.FollowCounters,
+    x.FollowTimelines,
+    x.StatusRequest,
+    x.SyncRequest,
+    x.ReplayRequest,
+)
+
+
+class Daemon(Protocol):
+    """All that clients need from the rest of the daemon."""
+
+    service: ProfilingService
+    on_change: Callable[[], None]  # to be called when a runtime or a client comes or goes
+
+    @property
+    def sources(self) -> Iterable[TimelineSource]:
+        """The runtimes that are being profiled."""
+
+    def clock(self) -> x.Clock:
+        """The time now."""
+
+    def new_runtime_id(self) -> int:
+        """An id that no runtime has had."""
+
+    def status(self) -> dict[str, Any]:
+        """What `profiling-daemon status` shows."""
+
+    def timeline_refusals(self) -> Iterable[tuple[TimelineSource, x.Refusal]]:
+        """The timelines that are off for good, and why."""
+
+    def catch_up(self) -> None:
+        """Passes on everything that runtimes have sent so far."""
+
+    def await_newcomers(self, done: Callable[[bool], None]) -> None:
+        """Calls `done(True)` once all who have connected are known, or else `done(False)`."""
+
+
+@dataclass(slots=True)
+class Shared:
+    """What all clients' connections have in common."""
+
+    limits: Limits
+    daemon: Daemon
+    flight_recorder: FlightRecorder
+    flush_soon: Callable[["ClientConnection"], None]
+    clients: dict["ClientConnection", None] = field(default_factory=dict)
+    totals: Counter[str] = field(
+        default_factory=lambda: Counter(dropped_bytes=0, dropped_packets=0)
+    )
 
 
 class ClientConnection(asyncio.Protocol):
-    """Implements `Outlet`. `pid` is the peer's, or 0 if it is remote."""
+    """Answers a client's commands, and is the service's `Outlet` to it.
 
-    def __init__(self, hub: "Hub", peer: str, pid: int) -> None:
-        self.outbox = Outbox(hub.config.limits.client_queue)
+    A remote client has a `pid` of 0, and no `uid`.
+    """
+
+    def __init__(self, shared: Shared, peer: str, pid: int, uid: int | None) -> None:
+        self.outbox = Outbox(shared.limits.client_queue)
         self.follows_timelines = False
-        self.uid: int | None = None  # None if it is remote
-        self._hub = hub
-        self._limits = hub.config.limits
-        self._peer, self._pid = peer, pid
+        self.uid = uid
+        self._shared = shared
+        self._daemon = shared.daemon
+        self._limits = shared.limits
+        self._loop = asyncio.get_running_loop()
+        self._peer = peer
+        self._pid = pid
         self._target = Target(limit=_MAX_COMMAND_SIZE)
         self._session: Session | None = None
         self._scope = x.Scope()
@@ -47,13 +110,10 @@ class ClientConnection(asyncio.Protocol):
         self._was_behind = False
         self._closing = False
         self._malformed = 0
-        self.closed = self._hub.loop.create_future()
+        self.closed = self._loop.create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        sock = transport.get_extra_info("socket")
-        if sock.family == socket.AF_UNIX:
-            self.uid = credentials(sock)[1]
         metadata = p.Metadata(
             os.getpid(),
             "profiling-daemon",
@@ -63,15 +123,13 @@ class ClientConnection(asyncio.Protocol):
             max_packet_size=MAX_DAEMON_PACKET_SIZE,
         )
         self._transport.write(self._target.send(metadata))
-        self._deadline = self._hub.loop.call_later(
-            self._limits.handshake_time, self._transport.abort
-        )
-        if len(self._hub.clients) >= self._limits.clients:
+        self._deadline = self._loop.call_later(self._limits.handshake_time, self._transport.abort)
+        if len(self._shared.clients) >= self._limits.clients:
             self.dismiss(
                 f"the daemon has {self._limits.clients} clients already, which is limits.clients"
             )
         else:
-            self._hub.clients[self] = None
+            self._shared.clients[self] = None
 
     def connection_lost(self, exc: Exception | None) -> None:
         lookout.watch()
@@ -86,7 +144,7 @@ class ClientConnection(asyncio.Protocol):
                 if not self._closing:
                     self._handle(packet)
         except PeerError as error:
-            self._hub.totals["malformed_packets"] += 1
+            self._shared.totals["malformed_packets"] += 1
             self.dismiss(f"its stream cannot be followed: {error}")
         self.flush()
 
@@ -95,7 +153,7 @@ class ClientConnection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._paused = False
-        self._hub.flush_soon(self, at_once=True)
+        self._loop.call_soon(self.flush)
 
     @property
     def scope(self) -> x.Scope:
@@ -108,8 +166,7 @@ class ClientConnection(asyncio.Protocol):
 
     def write(self, data: bytes) -> None:
         self.outbox.put(data)
-        if self not in self._hub.unflushed:
-            self._hub.flush_soon(self)
+        self._shared.flush_soon(self)
 
     def refused(self, backend_id: str, reason: str) -> None:
         self.tell(x.Refusal(backend_id, reason))
@@ -133,24 +190,20 @@ class ClientConnection(asyncio.Protocol):
         ):
             self.flush()
         else:
-            self._hub.flush_soon(self)
+            self._shared.flush_soon(self)
 
     def report_gap(self, source: TimelineSource, cause: str, size: int, packets: int) -> None:
         if self._extended and self._session:
             self.outbox.put_gap(source, cause, size, packets)
-            self._hub.flush_soon(self)
+            self._shared.flush_soon(self)
 
     def flush(self) -> None:
         if self._closing:
             return
         lookout.watch()
         self._was_behind |= not self.ready
-        while (
-            not self._paused
-            and not self._transport.is_closing()
-            and (data := self.outbox.take(_WRITE_SIZE))
-        ):
-            self._transport.write(data)
+        while not self._paused and self._write_some():
+            pass
         if self.outbox.lasting_bytes > self._limits.client_backlog + self._limits.flight_recorder:
             self.dismiss("it stopped reading, and what it is owed passed limits.client_backlog")
         elif self._session and self._was_behind and self.ready:
@@ -161,27 +214,45 @@ class ClientConnection(asyncio.Protocol):
         """Sends everything that it is owed, then says goodbye."""
         if self._session:
             self._session.flush(force=True)
-        while not self._transport.is_closing() and (data := self.outbox.take(_WRITE_SIZE)):
-            self._transport.write(data)
+        while self._write_some():
+            pass
         self._close(reason, self._extended)
 
     def dismiss(self, reason: str) -> None:
         log.warning("closed a client's connection", client=self._peer, cause=reason)
         self._close(reason, self._extended or not self._session)
 
+    def dropped(self) -> dict[str, int]:
+        """How much timeline data it was too slow for."""
+        return {
+            "dropped_bytes": self.outbox.dropped_bytes,
+            "dropped_packets": self.outbox.dropped_packets,
+        }
+
     def status(self) -> dict[str, Any]:
-        session, outbox = self._session, self.outbox
+        session = self._session
+        timeline = None
+        if session and session.wants_timeline:
+            timeline = "activates"
+        elif self.follows_timelines:
+            timeline = "follows"
         return {
             "peer": self._peer,
             "period_us": session.period_us if session else 0,
-            "timeline": "activates"
-            if session and session.wants_timeline
-            else "follows" * self.follows_timelines or None,
-            "queued_bytes": outbox.timeline_bytes + outbox.lasting_bytes,
-            "dropped_bytes": outbox.dropped_bytes,
-            "dropped_packets": outbox.dropped_packets,
+            "timeline": timeline,
+            "queued_bytes": self.outbox.timeline_bytes + self.outbox.lasting_bytes,
+            **self.dropped(),
             "malformed_packets": self._malformed,
         }
+
+    def _write_some(self) -> bool:
+        """Moves one write's worth from the outbox to the socket, and says whether there was any."""
+        if self._transport.is_closing():
+            return False
+        data = self.outbox.take(_WRITE_SIZE)
+        if data:
+            self._transport.write(data)
+        return bool(data)
 
     def _close(self, reason: str, explain: bool) -> None:
         if self._closing:
@@ -191,15 +262,16 @@ class ClientConnection(asyncio.Protocol):
             self._transport.write(encode(x.Goodbye(reason)) if explain else b"")
             self._transport.close()
         self._deadline.cancel()
-        self._deadline = self._hub.loop.call_later(
-            self._limits.handshake_time, self._transport.abort
-        )
+        self._deadline = self._loop.call_later(self._limits.handshake_time, self._transport.abort)
 
     def _leave(self) -> None:
         if not self._closing:
             self._closing = True
-            session, self._session = self._session, None
-            self._hub.drop(self)
+            session = self._session
+            self._session = None
+            self._shared.clients.pop(self, None)
+            self._shared.totals.update(self.dropped())
+            self._daemon.on_change()
             if session:
                 session.close()
                 log.debug("client left", client=self._peer)
@@ -207,9 +279,7 @@ class ClientConnection(asyncio.Protocol):
 
     def _handle(self, packet: Received) -> None:
         session = self._session
-        if not self._extended and (
-            isinstance(packet, p.ActivateTimeline) or type(packet).__module__ == x.__name__
-        ):
+        if not self._extended and isinstance(packet, _EXTENDED_COMMANDS):
             self._extended = True
             if session:
                 session.extended = True
@@ -218,7 +288,7 @@ class ClientConnection(asyncio.Protocol):
             case x.Hello():
                 pass
             case p.UnknownPacket():
-                self._hub.totals["unknown_packets"] += 1
+                self._shared.totals["unknown_packets"] += 1
             case Malformed():
                 self._complain(str(packet))
             case x.Scope() if not session:
@@ -236,14 +306,14 @@ class ClientConnection(asyncio.Protocol):
         self._deadline.cancel()
         if self._extended:
             self._greet()
-        self._session = self._hub.service.attach(self, self.sees if self._scope.pid else None)
+        self._session = self._daemon.service.attach(self, self.sees if self._scope.pid else None)
         self._session.extended = self._extended
         log.debug("client connected", client=self._peer)
 
     def _greet(self) -> None:
         for packet in [
-            self._hub.clock(),
-            *(source.info for source in self._hub.sources if self.sees(source)),
+            self._daemon.clock(),
+            *(source.info for source in self._daemon.sources if self.sees(source)),
         ]:
             self.write(encode(packet))
 
@@ -259,30 +329,43 @@ class ClientConnection(asyncio.Protocol):
                 self._follow_timelines()
                 session.handle(packet)
             case x.StatusRequest():
-                self.tell(x.Status(self._hub.status()))
+                self.tell(x.Status(self._daemon.status()))
+            case x.SyncRequest() if self._scope.pid:
+                # Its program may have come and gone before the keeper could hand it over.
+                self._daemon.await_newcomers(self._answer_sync)
             case x.SyncRequest():
-                self._hub.catch_up()
-                session.flush(force=True)
-                self.tell(self._hub.clock())
+                self._answer_sync()
             case x.ReplayRequest(duration_ns) if self.ready:
-                self._hub.catch_up()
-                self._hub.flight_recorder.replay(self.outbox, duration_ns, self.sees)
+                self._daemon.catch_up()
+                self._shared.flight_recorder.replay(self.outbox, duration_ns, self.sees)
             case x.ReplayRequest():
                 self.dismiss("it asked for a replay before reading what it had been sent")
             case _:
                 session.handle(packet)
         return None
 
+    def _answer_sync(self, knows_all_runtimes: bool = True) -> None:
+        """Sends everything up to now, and then the clock, which marks the end of it."""
+        lookout.watch()
+        self._daemon.catch_up()
+        if not knows_all_runtimes:
+            self.tell(x.Gap(self._daemon.new_runtime_id(), _KEEPER_SILENT))
+        if self._session:
+            self._session.flush(force=True)
+        self.tell(self._daemon.clock())
+
     def _follow_timelines(self) -> None:
         if not self.follows_timelines:
             self.follows_timelines = True
-            for source in self._hub.sources:
+            for source in self._daemon.sources:
                 if self.sees(source):
                     self.outbox.put_structure(source)
-            self._hub.tell_follower(self)
+            for source, refusal in self._daemon.timeline_refusals():
+                if self.sees(source):
+                    self.tell(refusal)
 
     def _complain(self, cause: str) -> None:
-        self._hub.totals["malformed_packets"] += 1
+        self._shared.totals["malformed_packets"] += 1
         self._malformed += 1
         if self._malformed == 1:
             log.warning("skipped a malformed packet", client=self._peer, cause=cause)

@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from profiling_daemon.daemon.clients.outbox import Outbox
 from profiling_daemon.daemon.source import TimelineSource
@@ -13,10 +14,19 @@ from protocol.directory import Section
 from protocol.extension import Gap, ReplayEnd, RuntimeLeft
 
 _ENTRY_SIZE = 200  # what an entry costs in memory beside its bytes
-_FEED_SIZE = 8192
+_SOURCE_SIZE = 8192  # what a departed runtime costs in memory beside its structure
 
-# When it came, whose it is, its weight, its packets, and what they are: values under a section, timeline, or news.
-_Entry = tuple[int, TimelineSource | None, int, bytes, Section | Gap | RuntimeLeft | None]
+# What an entry holds: values under a section of the directory, news, or (`None`) timeline packets.
+_Kind = Section | Gap | RuntimeLeft | None
+
+
+@dataclass(slots=True)
+class _Entry:
+    arrived_ns: int
+    source: TimelineSource | None  # None for the daemon's own counters
+    weight: int  # in bytes of memory
+    data: bytes
+    kind: _Kind
 
 
 class FlightRecorder:
@@ -34,57 +44,68 @@ class FlightRecorder:
         if section not in self._sections:
             self.size += _weight(section)
         self._sections[section] += 1
-        self.add(source, packet, section)
+        self._add(source, packet, section)
 
     def add_departure(self, source: TimelineSource) -> None:
-        """Its earlier entries go before this one does, so this one carries the weight of its structure."""
-        weight = _FEED_SIZE + source.structure.size + source.undigested_bytes
+        """Notes that a runtime has left. As its last entry, this one pays for its structure."""
+        weight = _SOURCE_SIZE + source.structure.size + source.undigested_bytes
         self.departed_bytes += weight
-        self.add(source, b"", RuntimeLeft(source.info.id), weight)
+        self._add(source, b"", RuntimeLeft(source.info.id), weight)
 
-    def add(
-        self,
-        source: TimelineSource | None,
-        data: bytes,
-        kind: Section | Gap | RuntimeLeft | None,
-        weight: int = 0,
-    ) -> None:
-        weight += len(data) + _ENTRY_SIZE
-        self._entries.append((time.monotonic_ns(), source, weight, data, kind))
-        self.size += weight
-        while self.size > self._capacity:
-            self._complete_since, _, weight, _, kind = self._entries.popleft()
-            self.size -= weight
-            if isinstance(kind, Section):
-                self._sections[kind] -= 1
-                if not self._sections[kind]:
-                    del self._sections[kind]
-                    self.size -= _weight(kind)
+    def add_timeline(self, source: TimelineSource, data: bytes) -> None:
+        self._add(source, data, None)
+
+    def add_gap(self, source: TimelineSource, gap: Gap) -> None:
+        self._add(source, b"", gap)
 
     def replay(
         self, outbox: Outbox, duration_ns: int, sees: Callable[[TimelineSource], bool]
     ) -> None:
+        """Queues the last `duration_ns` for a client, with all that it needs to read them."""
         now = time.monotonic_ns()
-        recent = itertools.takewhile(
-            lambda entry: entry[0] >= now - duration_ns, reversed(self._entries)
-        )
-        entries = [entry for entry in recent if entry[1] is None or sees(entry[1])][::-1]
+        start = now - duration_ns
+        recent = itertools.takewhile(lambda each: each.arrived_ns >= start, reversed(self._entries))
+        entries = [entry for entry in recent if entry.source is None or sees(entry.source)]
+        entries.reverse()
         introduced: set[TimelineSource] = set()
         timeline_bytes = 0
         for sections, stretch in _stretches(entries):
             outbox.put(encode_directory(sections))
-            for _, source, _, data, kind in stretch:
+            for entry in stretch:
+                source = entry.source
                 if source and source not in introduced:
                     introduced.add(source)
                     outbox.put(encode(source.info))
                     if source.started:
                         outbox.put_structure(source)
-                if source and kind is None:
-                    outbox.put_lasting(source, data, remembered=False)
-                    timeline_bytes += len(data) * source.started
+                if source and entry.kind is None:
+                    outbox.put_lasting(source, entry.data, remembered=False)
+                    if source.started:
+                        timeline_bytes += len(entry.data)
+                elif isinstance(entry.kind, Gap | RuntimeLeft):
+                    outbox.put(encode(entry.kind))
                 else:
-                    outbox.put(encode(kind) if isinstance(kind, Gap | RuntimeLeft) else data)
+                    outbox.put(entry.data)
         outbox.put(encode(ReplayEnd(min(duration_ns, now - self._complete_since), timeline_bytes)))
+
+    def _add(
+        self, source: TimelineSource | None, data: bytes, kind: _Kind, weight: int = 0
+    ) -> None:
+        weight += len(data) + _ENTRY_SIZE
+        self._entries.append(_Entry(time.monotonic_ns(), source, weight, data, kind))
+        self.size += weight
+        while self.size > self._capacity:
+            oldest = self._entries.popleft()
+            self._complete_since = oldest.arrived_ns
+            self.size -= oldest.weight
+            if isinstance(oldest.kind, Section):
+                self._release(oldest.kind)
+
+    def _release(self, section: Section) -> None:
+        self._sections[section] -= 1
+        if not self._sections[section]:
+            del self._sections[section]
+            self.size -= _weight(section)
 
 
 def _weight(section: Section) -> int:
@@ -92,11 +113,15 @@ def _weight(section: Section) -> int:
 
 
 def _stretches(entries: list[_Entry]) -> Iterator[tuple[tuple[Section, ...], list[_Entry]]]:
-    """Ids and names are reused, so a new directory starts wherever a section clashes with those before it."""
+    """Splits entries into stretches that one directory can describe.
+
+    Ids and names are reused, so a stretch ends where a section clashes with those before it.
+    """
     sections: dict[Section, None] = {}
     taken: set[object] = set()
     start = 0
-    for index, (*_, kind) in enumerate(entries):
+    for index, entry in enumerate(entries):
+        kind = entry.kind
         if isinstance(kind, Section) and kind not in sections:
             directory = kind.directory
             claims: set[object] = {uid for counter in directory.counters for uid in counter.uids}
@@ -105,7 +130,9 @@ def _stretches(entries: list[_Entry]) -> Iterator[tuple[tuple[Section, ...], lis
             claims |= {category.name for category in directory.categories}
             if not taken.isdisjoint(claims):
                 yield tuple(sections), entries[start:index]
-                sections, taken, start = {}, set(), index
+                sections = {}
+                taken = set()
+                start = index
             sections[kind] = None
             taken |= claims
     yield tuple(sections), entries[start:]

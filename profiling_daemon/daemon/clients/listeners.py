@@ -7,20 +7,26 @@ import ipaddress
 import os
 import socket
 import ssl
+import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from profiling_daemon.address import Address, user_address
-from profiling_daemon.daemon import keeper, systemd
-from profiling_daemon.daemon.clients.connection import ClientConnection
+from profiling_daemon.daemon import systemd
+from profiling_daemon.daemon.clients.connection import ClientConnection, Shared
 from profiling_daemon.daemon.config import Config
-from profiling_daemon.daemon.hub import Hub
 from profiling_daemon.daemon.logs import log
 from profiling_daemon.errors import ProfilingError
 from profiling_daemon.tcp import keep_alive
 from profiling_daemon.tls import server_context
 
 _RETRY_SECONDS = 0.2
+_SEND_BUFFER_SIZE = 1 << 20  # so that a batch of timeline fits one write
+_CREDENTIALS = struct.Struct("iII")  # the kernel's `ucred`: pid, uid and gid
+
+# Listens on a Unix socket, given its name and its file's mode.
+ListenUnix = Callable[[str, int], socket.socket]
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +58,10 @@ def check_addresses(config: Config) -> None:
             server_context(config.tls)
 
 
-def open_listeners(config: Config, stack: contextlib.ExitStack) -> list[Listener]:
+def open_listeners(
+    config: Config, stack: contextlib.ExitStack, listen_unix: ListenUnix
+) -> list[Listener]:
+    """Takes the sockets that systemd passed, and binds those that the settings name."""
     listeners = []
     for sock, name in systemd.passed_sockets():
         bound = sock.getsockname()
@@ -67,26 +76,23 @@ def open_listeners(config: Config, stack: contextlib.ExitStack) -> list[Listener
         )
     for address in config.listen or ([] if listeners else [user_address()]):
         try:
-            listeners.append(_bind(address, config))
+            listeners.append(_bind(address, config, listen_unix))
         except OSError as error:
-            remedy = (
-                "Stop its owner"
-                if not address.path or address.path.is_socket()
-                else "That file is no socket; move it"
-            )
-            hint = (
-                f". {remedy}, or choose another with --listen"
-                if error.errno == errno.EADDRINUSE
-                else ""
-            )
-            raise ProfilingError(
-                f"cannot listen for clients on {address}: {os.strerror(error.errno or 0)}{hint}"
-            ) from None
+            raise ProfilingError(_explain_failure(address, error)) from None
         stack.callback(listeners[-1].close)
     return listeners
 
 
-def _bind(address: Address, config: Config) -> Listener:
+def _explain_failure(address: Address, error: OSError) -> str:
+    message = f"cannot listen for clients on {address}: {os.strerror(error.errno or 0)}"
+    if error.errno != errno.EADDRINUSE:
+        return message
+    if address.path and not address.path.is_socket():
+        return f"{message}. That file is no socket; move it, or choose another with --listen"
+    return f"{message}. Stop its owner, or choose another with --listen"
+
+
+def _bind(address: Address, config: Config, listen_unix: ListenUnix) -> Listener:
     if address.scheme == "unix":
         if address == user_address() and address.path:
             address.path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -94,7 +100,7 @@ def _bind(address: Address, config: Config) -> Listener:
                 raise ProfilingError(
                     f"{address.path.parent} belongs to another user. Choose a socket with --listen"
                 )
-        return Listener(keeper.listen(address.unix_name, 0o600), address, None, address.path)
+        return Listener(listen_unix(address.unix_name, 0o600), address, None, address.path)
     family, location = _resolve(address)
     sock = socket.create_server(location, family=family)
     bound = Address(address.scheme, address.location, sock.getsockname()[1])
@@ -114,13 +120,14 @@ def _resolve(address: Address) -> tuple[int, tuple[str, int]]:
 def _require_loopback(address: Address, host: str) -> None:
     if not ipaddress.ip_address(host).is_loopback:
         raise ProfilingError(
-            f"{address} would let anyone on the network in, so plain TCP is for loopback only. Forward the Unix socket "
-            f"with `ssh -L`, or make certificates with `profiling-daemon certs` and listen on "
+            f"{address} would let anyone on the network in, so plain TCP is for loopback only. "
+            "Forward the Unix socket with `ssh -L`, "
+            "or make certificates with `profiling-daemon certs` and listen on "
             f"{Address('tls', address.location, address.port)} with --tls"
         )
 
 
-async def accept_clients(hub: Hub, listener: Listener) -> None:
+async def accept_clients(shared: Shared, listener: Listener) -> None:
     loop = asyncio.get_running_loop()
     handshakes: dict[asyncio.Task[None], None] = {}
     listener.sock.setblocking(False)
@@ -131,41 +138,40 @@ async def accept_clients(hub: Hub, listener: Listener) -> None:
             log.warning("cannot accept a client", cause=error.strerror)
             await asyncio.sleep(_RETRY_SECONDS)
             continue
-        if (
-            len(handshakes) >= 2 * hub.config.limits.clients
-        ):  # silent strangers must not keep real clients out
+        # Silent strangers must not keep real clients out.
+        if len(handshakes) >= 2 * shared.limits.clients:
             oldest = next(iter(handshakes))
             del handshakes[oldest]
             oldest.cancel()
-        task = loop.create_task(_welcome(hub, listener, sock, peer))
+        task = loop.create_task(_welcome(shared, listener, sock, peer))
         handshakes[task] = None
         task.add_done_callback(lambda done: handshakes.pop(done, None))
         await asyncio.sleep(0)
 
 
 async def _welcome(
-    hub: Hub, listener: Listener, sock: socket.socket, peer: tuple[str, int]
+    shared: Shared, listener: Listener, sock: socket.socket, peer: tuple[str, int]
 ) -> None:
     pid = 0
+    uid = None
     if sock.family == socket.AF_UNIX:
-        pid, uid = keeper.credentials(sock)
+        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        pid, uid, _gid = _CREDENTIALS.unpack(credentials)
         name = f"pid {pid}, uid {uid}"
-        sock.setsockopt(
-            socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20
-        )  # so that a batch of timeline fits one write
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_SIZE)
     else:
         name = str(Address(listener.address.scheme, *peer[:2]))
         keep_alive(sock)
     try:
         await asyncio.get_running_loop().connect_accepted_socket(
-            lambda: ClientConnection(hub, name, pid),
+            lambda: ClientConnection(shared, name, pid, uid),
             sock,
             ssl=listener.tls,
-            ssl_handshake_timeout=hub.config.limits.handshake_time if listener.tls else None,
+            ssl_handshake_timeout=shared.limits.handshake_time if listener.tls else None,
         )
     except OSError as error:
         log.warning(
             "refused a client", client=name, cause=str(error) or "it hung up during the handshake"
         )
     else:
-        hub.on_change()
+        shared.daemon.on_change()

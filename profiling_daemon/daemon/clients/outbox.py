@@ -1,4 +1,14 @@
-"""What waits for one client. Old timeline data gives way, and is counted; everything else keeps its place."""
+"""The queue of what waits for one client.
+
+A slow client must never hold up a runtime, nor miss anything without being told. So past a limit
+the oldest timeline packets are dropped and counted, while everything else keeps its place.
+
+Items enter `_newer`. To make room, its front is taken off: timeline packets there turn into one
+loss, and other items move to `_older`, so that none is looked at twice. `_older` is sent first.
+
+    put     values  timeline-1  timeline-2  values  timeline-3     with room for one timeline
+    taken   values  Gap(2 packets)  the structure again  values  timeline-3
+"""
 
 from collections import deque
 from dataclasses import dataclass
@@ -47,7 +57,8 @@ class Outbox:
 
     def put(self, data: bytes) -> None:
         self.lasting_bytes += len(data)
-        if self._newer and type(last := self._newer[-1]) is bytearray and len(last) < _JOINED_SIZE:
+        last = self._newer[-1] if self._newer else None
+        if type(last) is bytearray and len(last) < _JOINED_SIZE:
             last += data
         else:
             self._newer.append(bytearray(data))
@@ -70,17 +81,18 @@ class Outbox:
                 self.timeline_bytes -= len(item.data) + _ITEM_SIZE
                 self.dropped_bytes += len(item.data)
                 self.dropped_packets += item.packets
-                self._tally(self._older, item.source, TOO_SLOW, len(item.data), item.packets)
+                self._count_loss(self._older, item.source, TOO_SLOW, len(item.data), item.packets)
             else:
                 self._older.append(item)
 
     def put_gap(self, source: TimelineSource, cause: str, size: int, packets: int) -> None:
-        self._tally(self._newer, source, cause, size, packets)
+        self._count_loss(self._newer, source, cause, size, packets)
 
     def take(self, size: int) -> bytes:
         """Whole packets, until they pass `size` bytes or run out."""
         parts: list[bytes] = []
-        while size > 0 and (queue := self._older or self._newer):
+        while size > 0 and (self._older or self._newer):
+            queue = self._older or self._newer
             item = queue.popleft()
             if isinstance(item, bytearray):
                 self.lasting_bytes -= len(item) + _ITEM_SIZE
@@ -90,27 +102,27 @@ class Outbox:
                     self.timeline_bytes -= len(item.data) + _ITEM_SIZE
                 else:
                     self.lasting_bytes -= len(item.data) + _ITEM_SIZE
-                self._switch(parts, item.source, item.remembered)
+                self._announce_source(parts, item.source, item.remembered)
                 parts.append(item.data)
             else:
-                self._confess(parts, item)
+                self._report_loss(parts, item)
             size -= len(parts[-1])
         return b"".join(parts)
 
-    def _tally(
+    def _count_loss(
         self, queue: deque[_Item], source: TimelineSource, cause: str, size: int, packets: int
     ) -> None:
-        if (loss := self._losses.get((source, cause))) is None:
-            loss = self._losses[source, cause] = _Loss(
-                source, cause, _ITEM_SIZE + source.structure.size
-            )
+        loss = self._losses.get((source, cause))
+        if loss is None:
+            loss = _Loss(source, cause, weight=_ITEM_SIZE + source.structure.size)
+            self._losses[source, cause] = loss
             self.lasting_bytes += loss.weight
             queue.append(loss)
         loss.bytes += size
         loss.packets += packets
 
-    def _confess(self, parts: list[bytes], loss: _Loss) -> None:
-        """What was dropped may have held structure, so that is said again, unless it has not changed since."""
+    def _report_loss(self, parts: list[bytes], loss: _Loss) -> None:
+        """Sends a gap. Structure may have been dropped too, so that follows if it has changed."""
         source = loss.source
         del self._losses[source, loss.cause]
         self.lasting_bytes -= loss.weight
@@ -125,7 +137,10 @@ class Outbox:
                 self._older.appendleft(_Timeline(source, piece, 0, remembered=True))
                 self.lasting_bytes += len(piece) + _ITEM_SIZE
 
-    def _switch(self, parts: list[bytes], source: TimelineSource, remembered: bool) -> None:
-        if (announced := (source.info.id, source.clock.offset_ns, remembered)) != self._source:
+    def _announce_source(
+        self, parts: list[bytes], source: TimelineSource, remembered: bool
+    ) -> None:
+        announced = (source.info.id, source.clock.offset_ns, remembered)
+        if announced != self._source:
             self._source = announced
             parts.append(encode(Source(*announced)))
