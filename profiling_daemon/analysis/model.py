@@ -1,0 +1,300 @@
+"""The model of a timeline: what every reader produces, and all that reports and exports see.
+
+    Network "classifier"                 an execution of it is an *inference*
+      Layer "block", type Sequential
+        Layer "conv", type Conv2d        its `parent` is "block"
+    Entity "DMA"                         a backend's own, outside any network
+
+These three are the *subjects*: the things that are executed. A reader makes one object for each,
+so subjects compare by identity and serve as keys. It may fill in a name or a parent after it has
+handed the subject out, since a source may tell those late. They are final at the `RuntimeEnd`.
+
+Executions come by the million, so they travel in batches of columns. A reader that has them one
+at a time passes a list to `Executions.from_list`.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+
+import numpy as np
+from numpy.typing import NDArray
+
+from profiling_daemon.client.events import Sample
+from protocol.extension import Clock, Refusal, ReplayEnd, RuntimeInfo, RuntimeLeft
+
+Ints = NDArray[np.int64]
+NONE = np.iinfo(np.int64).max  # stands in a column of ids where there is none
+
+
+def process_of(runtime: RuntimeInfo) -> tuple[int, int]:
+    """Identifies a runtime's process. A pid does not, since each container has its own pid 1."""
+    return runtime.pid, runtime.process_key
+
+
+class Kind(StrEnum):
+    """What sort of thing an execution is."""
+
+    INFERENCE = "inference"
+    LAYER = "layer"
+    ENTITY = "entity"
+    INSTANT = "instant"  # a backend's event that neither starts nor ends anything
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Network:
+    """A network of one runtime. Layers whose network is not known share one that has no `id`."""
+
+    id: str | None
+    name: str | None = None
+    order: int = 0  # ranks networks that nothing else tells apart
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.INFERENCE
+
+    @property
+    def title(self) -> str:
+        """What to call it, even if it has no name."""
+        if self.name:
+            return self.name
+        return "unknown network" if self.id is None else f"network {self.id}"
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Layer:
+    """A step of a network, on one backend. What is not known is None."""
+
+    network: Network
+    name: str | None = None
+    type: str | None = None  # such as `Conv2d`
+    backend: str | None = None
+    # The layer around its earliest execution. Following parents never leads in a circle.
+    parent: "Layer | None" = field(default=None, repr=False)
+    order: int = 0  # ranks layers that nothing else tells apart
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.LAYER
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Entity:
+    """Something that a backend times or signals, outside any network."""
+
+    kind: Kind  # ENTITY or INSTANT
+    name: str | None = None
+    order: int = 0  # ranks entities that nothing else tells apart
+
+
+Subject = Network | Layer | Entity
+
+
+def network_of(subject: Subject) -> Network | None:
+    """The network that a subject is, or is part of."""
+    if isinstance(subject, Layer):
+        return subject.network
+    return subject if isinstance(subject, Network) else None
+
+
+def backend_of(subject: Subject) -> str | None:
+    """The backend that ran a subject. Only a layer has one."""
+    return subject.backend if isinstance(subject, Layer) else None
+
+
+class ValueType(StrEnum):
+    """What an attribute holds."""
+
+    NUMBER = "number"
+    TIME = "time"  # a duration in nanoseconds
+    MOMENT = "moment"  # a clock's reading in nanoseconds, which has no meaningful total or mean
+    TEXT = "text"
+
+
+@dataclass(frozen=True, slots=True)
+class Attribute:
+    """Something that executions may have a value for, such as `tokens`."""
+
+    name: str
+    type: ValueType
+    measured: bool = False  # an instrument took it, whereas the program set the others
+
+
+@dataclass(frozen=True, slots=True)
+class AttributeValues:
+    """The values of one attribute, on some executions of one subject."""
+
+    subject: Subject
+    attribute: Attribute
+    index: Ints  # of each execution in its batch
+    values: Ints | list[str]  # a list if the type is TEXT
+
+    def items(self) -> Iterator[tuple[int, int | str]]:
+        """Each execution's index, with its value."""
+        values = self.values if isinstance(self.values, list) else self.values.tolist()
+        return zip(self.index.tolist(), values, strict=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Execution:
+    """One row for `Executions.from_list`. The fields mean what the columns of that class do."""
+
+    subject: Subject
+    id: int
+    start: int
+    duration: int
+    own: int
+    parent: int = NONE
+    thread: int = 0
+    attributes: Mapping[Attribute, int | str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Executions:
+    """A batch of one runtime's finished executions, grouped by subject. Times are nanoseconds.
+
+    An execution comes in the same batch as those inside it, or in a later one, unless they were
+    reported long after it.
+    """
+
+    runtime: RuntimeInfo
+    subjects: list[Subject]
+    bounds: list[int]  # subject k has the executions from bounds[k] up to bounds[k + 1]
+    id: Ints  # unique within the runtime
+    parent: Ints  # the id of the execution directly around it, or NONE
+    thread: Ints
+    start: Ints  # on the daemon's clock
+    duration: Ints
+    own: Ints  # the part of the duration in which nothing inside it ran
+    turn: Ints  # rises in the order in which executions, with all inside them, were reported
+    attributes: list[AttributeValues] = field(default_factory=list)
+
+    def groups(self) -> Iterator[tuple[Subject, slice]]:
+        """Each subject, with its part of the columns."""
+        return zip(self.subjects, map(slice, self.bounds, self.bounds[1:]), strict=True)
+
+    @classmethod
+    def from_list(
+        cls, runtime: RuntimeInfo, executions: Sequence[Execution], first_turn: int = 0
+    ) -> "Executions":
+        """Builds a batch. List each execution after those inside it."""
+        turns_of: dict[Subject, list[int]] = {}
+        for turn, execution in enumerate(executions):
+            turns_of.setdefault(execution.subject, []).append(turn)
+        turns = list(itertools.chain.from_iterable(turns_of.values()))
+        rows = [executions[turn] for turn in turns]
+        return cls(
+            runtime,
+            subjects=list(turns_of),
+            bounds=[0, *itertools.accumulate(map(len, turns_of.values()))],
+            id=_column(row.id for row in rows),
+            parent=_column(row.parent for row in rows),
+            thread=_column(row.thread for row in rows),
+            start=_column(row.start for row in rows),
+            duration=_column(row.duration for row in rows),
+            own=_column(row.own for row in rows),
+            turn=_column(turns) + first_turn,
+            attributes=list(_attribute_columns(rows)),
+        )
+
+
+def _column(values: Iterable[int]) -> Ints:
+    return np.fromiter(values, np.int64)
+
+
+def _attribute_columns(rows: Sequence[Execution]) -> Iterator[AttributeValues]:
+    found: dict[tuple[Subject, Attribute], dict[int, int | str]] = {}
+    for index, row in enumerate(rows):
+        for attribute, value in row.attributes.items():
+            found.setdefault((row.subject, attribute), {})[index] = value
+    for (subject, attribute), by_index in found.items():
+        values: Ints | list[str]
+        if attribute.type is ValueType.TEXT:
+            values = list(map(str, by_index.values()))
+        else:
+            values = _column(map(int, by_index.values()))
+        yield AttributeValues(subject, attribute, _column(by_index), values)
+
+
+class Culprit(StrEnum):
+    """Where data was lost."""
+
+    RUNTIME = "runtime"
+    DAEMON = "daemon"
+    FILE = "file"
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """Data that is missing, and why. Amounts are 0 where they are not known."""
+
+    culprit: Culprit
+    cause: str
+    runtime: RuntimeInfo | None
+    times: list[int]  # one for each place, on the daemon's clock; 0 before the first timestamp
+    bytes: int = 0
+    packets: int = 0
+    records: int = 0
+    spans: int = 0
+    untimed: bool = False  # the runtime runs inferences that it neither times nor counts
+
+
+# From the last event before a loss to the first after it, on the daemon's clock.
+Stretch = tuple[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Outage:
+    """The time that losses cover, or in which a timeline was off.
+
+    A `Loss` is told at once. Its outage comes later, when the timeline flows again.
+    """
+
+    runtime: RuntimeInfo
+    stretches: list[Stretch]
+    # Live only: late packets may yet fill these stretches, and the next such outage replaces them.
+    suspected: bool = False
+
+
+class Topic(Enum):
+    """What a note is about."""
+
+    UNNAMED_LAYERS = auto()
+    LATE_START = auto()  # no news if the runtime is older than the capture
+    HIDDEN_LOSSES = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """Something that a person should know about a runtime's figures."""
+
+    topic: Topic
+    text: str  # follows the runtime's name and a colon
+
+
+@dataclass(frozen=True, slots=True)
+class RuntimeEnd:
+    """Says that all of a runtime's executions have been handed out."""
+
+    runtime: RuntimeInfo
+    unfinished_inferences: int = 0
+    unfinished_layers: int = 0
+    records: int = 0  # how many arrived, in the unit of `Loss.records`
+    shares_losses: bool = False  # `Loss.records` may count another runtime's too
+    notes: tuple[Note, ...] = ()
+
+
+# All that a reader yields. A runtime's `RuntimeInfo` comes before anything else about it.
+Finding = (
+    Executions
+    | Loss
+    | Outage
+    | RuntimeEnd
+    | Sample
+    | RuntimeInfo
+    | RuntimeLeft
+    | Clock
+    | Refusal
+    | ReplayEnd
+)
