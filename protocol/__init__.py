@@ -1,4 +1,7 @@
-"""Arm NN's PIPE profiling protocol, with no I/O and no clock. `docs/protocol.md` describes the format."""
+"""Arm NN's PIPE profiling protocol, with no I/O and no clock.
+
+`docs/protocol.md` describes the format.
+"""
 
 from protocol.codec import decode, encode
 from protocol.connection import Host, Malformed, State, Target

@@ -25,9 +25,8 @@ from protocol.fields import (
 )
 from protocol.packets import ByteOrder, Header, Packet
 
-_MAX_METADATA_SIZE = (
-    16384  # real ones are under 200 bytes, and their texts are scanned a byte at a time
-)
+# Real ones are under 200 bytes, and their texts are scanned a byte at a time.
+_MAX_METADATA_SIZE = 16384
 _CAPTURE_HEAD = struct.Struct("<IIQ")
 _PAIRS = {order: struct.Struct(order + "HI") for order in "<>"}
 
@@ -108,7 +107,7 @@ def packet_name(header: int) -> str:
 
 
 def decode(header: int, body: bytes, order: ByteOrder = "<") -> Packet:
-    """Raises `PeerError` for a malformed body. A packet that we do not know is an `UnknownPacket`."""
+    """The packet with this body, or an `UnknownPacket`. Raises `PeerError` if it is malformed."""
     if header == Header.PERIODIC_CAPTURE:
         return _decode_capture(body, order)
     if header == Header.COUNTER_DIRECTORY:

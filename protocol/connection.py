@@ -9,6 +9,7 @@ from protocol.codec import decode, encode, packet_name
 from protocol.directory import OLD_ARMNN
 from protocol.errors import CallerError, PeerError, UnsupportedError
 from protocol.framing import MAX_PACKET_SIZE, Frame, Framer, TimelineRun
+from protocol.layouts import RELATIONSHIP
 from protocol.packets import ByteOrder, Packet
 
 
@@ -18,7 +19,8 @@ class State(Enum):
     ACTIVE = auto()  # the host has acknowledged it
 
 
-# Both ends follow this table, whichever of them sent the packet. Any other packet leaves the state as it is.
+# Both ends follow this table, whichever of them sent the packet. Any other packet leaves the state
+# as it is.
 _TRANSITIONS: dict[tuple[State, type[Packet]], State] = {
     (State.NEW, p.Metadata): State.INTRODUCED,
     (State.INTRODUCED, p.Metadata): State.INTRODUCED,
@@ -69,7 +71,10 @@ class _Connection:
         return self.framer.order or "<"
 
     def receive(self, data: bytes) -> Iterator[Received]:
-        """Yields what `data` completes. Raises `PeerError` where the stream can no longer be followed."""
+        """Yields what `data` completes.
+
+        Raises `PeerError` where the stream can no longer be followed.
+        """
         for frame in self.framer.feed(data):
             yield self.interpret(frame)
 
@@ -92,7 +97,10 @@ class _Connection:
         return packet
 
     def send(self, packet: Packet) -> bytes:
-        """The bytes to write, in one piece. Raises `CallerError` if this end may not send the packet now."""
+        """The bytes to write, in one piece.
+
+        Raises `CallerError` if this end may not send the packet now.
+        """
         name = type(packet).__name__
         if isinstance(packet, self._receives):
             raise CallerError(f"a {type(self).__name__.lower()} does not send {name}")
@@ -111,9 +119,13 @@ class _Connection:
 
 
 class Host(_Connection):
-    """The controlling end. It takes a target's packets with or without an acknowledgement, so it reads files too."""
+    """The controlling end.
 
-    _sends, _receives = _FROM_HOST, _FROM_TARGET
+    It takes a target's packets with or without an acknowledgement, so it reads files too.
+    """
+
+    _sends = _FROM_HOST
+    _receives = _FROM_TARGET
 
     def __init__(self, limit: int = MAX_PACKET_SIZE) -> None:
         super().__init__(None, limit)
@@ -126,14 +138,13 @@ class Host(_Connection):
                 raise UnsupportedError(
                     f"PIPE version {packet.version >> 22} is unsupported; only version 1 is known"
                 )
-        self._advance(
-            packet
-        )  # before refusing 20.02, so that it can still be acknowledged and need not wait
+        # Before refusing 20.02, so that it can still be acknowledged and need not wait.
+        self._advance(packet)
         if isinstance(packet, p.Metadata) and packet.software == "Armnn 20.02":
             raise UnsupportedError(OLD_ARMNN)
         if isinstance(packet, p.TimelineDirectory):
             declared = {message.id: message.argument_types for message in packet.messages}
-            if declared.get(3) == "Ippp":
+            if declared.get(RELATIONSHIP.id) == "Ippp":
                 raise UnsupportedError(OLD_ARMNN)
             if packet.pointer_size != 8 or any(
                 declared.get(known.id, known.argument_types) != known.argument_types
@@ -147,7 +158,8 @@ class Host(_Connection):
 class Target(_Connection):
     """The profiled end, whose byte order holds in both directions."""
 
-    _sends, _receives = _FROM_TARGET, _FROM_HOST
+    _sends = _FROM_TARGET
+    _receives = _FROM_HOST
 
     def __init__(self, order: ByteOrder = "<", limit: int = MAX_PACKET_SIZE) -> None:
         super().__init__(order, limit)

@@ -20,7 +20,10 @@ from protocol.packets import (
     Interpolation,
 )
 
-OLD_ARMNN = "Arm NN 20.02 is unsupported: its packets differ from those of every later release. Use 20.08 or later"
+OLD_ARMNN = (
+    "Arm NN 20.02 is unsupported: its packets differ from those of every later release. "
+    "Use 20.08 or later"
+)
 
 
 class DirectorySchemas:
@@ -59,13 +62,10 @@ class DirectorySchemas:
             "counter_sets": Table(f.u32, self.counter_set),
             "categories": Table(f.u32, self.category),
         }
-        self.head = cs.Struct(
-            *(
-                x
-                for table in self.tables
-                for x in (*f.halves(f"{table}_count"), f"{table}_at" / f.u32)
-            )
-        )
+        head_fields = []
+        for table in self.tables:
+            head_fields += [*f.halves(f"{table}_count"), f"{table}_at" / f.u32]
+        self.head = cs.Struct(*head_fields)
         self.layout = Linked(self.head, self.tables)
         self.body = Typed(CounterDirectory, self.layout)
 
@@ -79,7 +79,8 @@ def decode_directory(body: bytes, order: ByteOrder) -> CounterDirectory:
     if any(head[f"{table}_count"] and not head[f"{table}_at"] for table in schemas.tables):
         raise UnsupportedError(OLD_ARMNN)
     directory: CounterDirectory = parse(schemas.body, body)
-    if problem := inconsistency(directory):
+    problem = inconsistency(directory)
+    if problem:
         raise PeerError(problem)
     return directory
 
@@ -98,9 +99,9 @@ def inconsistency(directory: CounterDirectory) -> str | None:
             subject = f"counter {counter.name[:80]!r}"
             if counter.max_uid < counter.uid or not taken.isdisjoint(counter.uids):
                 return f"the uids of {subject} overlap another's, or run backwards"
-            if (counter.device and counter.device not in devices) or (
-                counter.counter_set and counter.counter_set not in sets
-            ):
+            device_is_known = not counter.device or counter.device in devices
+            set_is_known = not counter.counter_set or counter.counter_set in sets
+            if not (device_is_known and set_is_known):
                 return f"{subject} names an undeclared device or counter set"
             if not math.isfinite(counter.multiplier):
                 return f"the multiplier of {subject} is {counter.multiplier}"
@@ -113,7 +114,10 @@ def inconsistency(directory: CounterDirectory) -> str | None:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Section:
-    """Part of a little-endian directory, encoded once. A record's offsets count from itself, so it can go anywhere."""
+    """Part of a little-endian directory, encoded once.
+
+    A record's offsets count from itself, so it can go anywhere.
+    """
 
     directory: CounterDirectory
     devices: tuple[bytes, ...]

@@ -18,13 +18,13 @@ from protocol.packets import Metadata, Packet
 
 FAMILY = 32
 DAEMON_INFO = "profiling-daemon"  # `Metadata.info` of the daemon
-LIBRARY_INFO = "profiling-daemon runtime"  # and of the Python library, the only runtime that is sent this family
+LIBRARY_INFO = "profiling-daemon runtime"  # and of the Python library
 UNKNOWN_TIME = 0
-TOO_SLOW = (
-    "the client was too slow, so the daemon dropped its oldest timeline data"  # a `Gap`'s cause
-)
+# A `Gap`'s cause.
+TOO_SLOW = "the client was too slow, so the daemon dropped its oldest timeline data"
 
-# `run` gives the programs that it starts a token, which the Python library repeats in `Metadata.hardware`.
+# `run` gives the programs that it starts a token, which the Python library repeats in
+# `Metadata.hardware`.
 RUN_TOKEN_PREFIX = "run="
 
 
@@ -49,13 +49,14 @@ class Hello(ExtensionPacket):
 
 @dataclass(frozen=True, slots=True)
 class Scope(ExtensionPacket):
-    """Limits the client to the runtimes of one process (0: no limit), or to those of its descendants."""
+    """Limits the client to the runtimes of one process (0: no limit), or to those of its
+    descendants.
+    """
 
     pid: int = 0
     descendants: bool = False
-    run_token: str = (
-        ""  # a runtime that greets with this token is a descendant, even if its process is gone
-    )
+    # A runtime that greets with this token is a descendant, even if its process is gone.
+    run_token: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,9 +111,8 @@ class RuntimeInfo(ExtensionPacket):
     timeline: bool = False
     plugin: bool = False
     categories: tuple[str, ...] = ()
-    process_key: int = (
-        0  # tells apart processes that have one pid, as in two containers; 0 if it is not known
-    )
+    # Tells apart processes that have one pid, as in two containers; 0 if it is not known.
+    process_key: int = 0
     activated: bool = False  # a client's request turned its timeline on, and not the program itself
     connected_ns: int = UNKNOWN_TIME  # when it first greeted a daemon, on the daemon's clock
     abilities: tuple[str, ...] = ()  # that it declared; see `producer.py`
@@ -163,26 +163,33 @@ class ReplayEnd(ExtensionPacket):
 
 @dataclass(frozen=True, slots=True)
 class Goodbye(ExtensionPacket):
-    """The sender is about to close the connection. From the Python library, it vouches that nothing is missing."""
+    """The sender is about to close the connection.
+
+    From the Python library, it vouches that nothing is missing.
+    """
 
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
 class OwnTimeline(ExtensionPacket):
-    """From the Python library: the application turned its timeline on, so no command turns it off."""
+    """The application turned its timeline on, so no command turns it off."""
 
 
 @dataclass(frozen=True, slots=True)
 class Flushed(ExtensionPacket):
-    """From the Python library: whether anything would be lost if its process were killed from now on."""
+    """From the Python library: whether anything would be lost if its process were killed from now
+    on.
+    """
 
     complete: bool
 
 
 @dataclass(frozen=True, slots=True)
 class CountedSince(ExtensionPacket):
-    """The next delta of each of these counters may cover more than one period: it was counted from this time on."""
+    """The next delta of each of these counters may cover more than one period: it was counted from
+    this time on.
+    """
 
     since_ns: int  # or `UNKNOWN_TIME`
     uids: tuple[int, ...]
@@ -218,9 +225,8 @@ def _json_object(text: str) -> dict[str, Any]:
 def _schemas() -> dict[int, Typed]:
     f = Fields("<")
     strings = as_tuple(cs.PrefixedArray(f.u32, f.string))
-    uids = adapt(
-        cs.Prefixed(f.u32, cs.GreedyBytes), _unpack_uids, _pack_uids
-    )  # in one call: there may be thousands
+    # In one call, since there may be thousands.
+    uids = adapt(cs.Prefixed(f.u32, cs.GreedyBytes), _unpack_uids, _pack_uids)
     layouts: dict[int, tuple[type, dict[str, Schema]]] = {
         0: (Hello, {}),
         1: (Scope, {"pid": f.u32, "descendants": cs.Flag, "run_token": _appended(f.string, "")}),
@@ -263,7 +269,10 @@ SCHEMAS = _schemas()
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[str, str], bool]:
-    """A test of (category, name) against case-blind globs on `name` or `category/name`. No patterns match all."""
+    """A test of (category, name) against case-blind globs on `name` or `category/name`.
+
+    No patterns match all.
+    """
     folded = [pattern.casefold() for pattern in patterns]
 
     def matches(category: str, name: str) -> bool:

@@ -19,7 +19,10 @@ def decode_text(raw: bytes) -> str:
 
 
 def encode_text(text: str) -> bytes:
-    """The text with its final NUL. A NUL inside it would cut it short, so that is written as an escape."""
+    """The text with its final NUL.
+
+    A NUL inside it would cut it short, so that is written as an escape.
+    """
     return text.replace("\0", "\\0").encode(errors="backslashreplace") + b"\0"
 
 
@@ -67,11 +70,16 @@ class Remaining(Construct[Any, Any]):
 
 
 class Table(Construct[Any, Any]):
-    """Offsets, counted from the table, and the records that they point at. Records may be given already encoded."""
+    """Offsets, counted from the table, and the records that they point at.
+
+    Records may be given already encoded.
+    """
 
     def __init__(self, offset: Schema, record: Schema, count: int = 0) -> None:
         super().__init__()
-        self.offset, self.record, self.count = offset, record, count
+        self.offset = offset
+        self.record = record
+        self.count = count
 
     def _parse(self, stream: Any, context: Any, path: str) -> Any:
         base = stream.tell()
@@ -95,16 +103,20 @@ class Table(Construct[Any, Any]):
 
 
 class Linked(Construct[Any, Any]):
-    """A fixed head whose `NAME_at` fields are offsets, counted from the head, to the part called NAME.
+    """A fixed head whose `NAME_at` fields are offsets, counted from the head, to the part called
+    NAME.
 
-    A table's length stands in the head's `NAME_count`. An optional part is absent when its offset is 0.
+    A table's length stands in the head's `NAME_count`. An optional part is absent when its offset
+    is 0.
     """
 
     def __init__(
         self, head: Schema, parts: Mapping[str, Schema], optional: Sequence[str] = ()
     ) -> None:
         super().__init__()
-        self.head, self.parts, self.optional = head, parts, optional
+        self.head = head
+        self.parts = parts
+        self.optional = optional
         self.head_size = head.sizeof()
 
     def _parse(self, stream: Any, context: Any, path: str) -> Any:
@@ -147,7 +159,8 @@ class String(Construct[str, str]):
 
     def __init__(self, length: Schema, may_be_cut: bool = False) -> None:
         super().__init__()
-        self.length, self.may_be_cut = length, may_be_cut
+        self.length = length
+        self.may_be_cut = may_be_cut
 
     def _parse(self, stream: Any, context: Any, path: str) -> str:
         length = self.length.parse_stream(stream)
@@ -182,7 +195,9 @@ class Fields:
 
 
 class _MeteredBody(io.BytesIO):
-    """Stops a parser that reads the same bytes over and over, as it would if every offset named one long string."""
+    """Stops a parser that reads the same bytes over and over, as it would if every offset named one
+    long string.
+    """
 
     def __init__(self, body: bytes) -> None:
         super().__init__(body)

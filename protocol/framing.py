@@ -11,17 +11,20 @@ from protocol.extension import CountedSince, Flushed, Goodbye, OwnTimeline, Refu
 from protocol.packets import HEADER_SIZE, MAGIC, ByteOrder, Header
 
 MAX_PACKET_SIZE = 1 << 20  # of a body from a runtime: 256 times what Arm NN sends
-MAX_DAEMON_PACKET_SIZE = (
-    64 << 20
-)  # of a body from the daemon, whose directory holds every runtime's
+# Of a body from the daemon, whose directory holds every runtime's.
+MAX_DAEMON_PACKET_SIZE = 64 << 20
 
+_TIMELINE_FAMILY = 1
+_MAX_TIMELINE_LENGTH = 0xFF_FFFF
+_HAS_SEQUENCE_NUMBER = 1 << 24  # a flag above the length of a timeline packet
 _MESSAGES = int(Header.TIMELINE_MESSAGES)
 _WORDS = {order: struct.Struct(order + "II") for order in "<>"}
 _ORDER_OF_MAGIC: dict[bytes, ByteOrder] = {
     MAGIC.to_bytes(4, "little"): "<",
     MAGIC.to_bytes(4, "big"): ">",
 }
-# What a target sends, with the shortest body and the steps in which it grows. Counter values often look like a header
+# What a target sends, with the shortest body and the steps in which it grows. Counter values often
+# look like a header
 # followed by a length of 0, so the header alone proves little.
 _SHORTEST_BODIES = {
     Header.METADATA: (40, 1),
@@ -55,7 +58,10 @@ class Frame:
 
 @dataclass(slots=True)
 class TimelineRun:
-    """Consecutive timeline messages packets, left whole and undecoded. Their headers are always little-endian."""
+    """Consecutive timeline messages packets, left whole and undecoded.
+
+    Their headers are always little-endian.
+    """
 
     data: bytes
     ends: list[int]  # where each packet ends in `data`
@@ -82,22 +88,29 @@ class Framer:
         return len(self._partial)
 
     def feed(self, data: bytes) -> Iterator[Frame | TimelineRun]:
-        """Yields the packets that `data` completes. After a `PeerError` the stream cannot be followed."""
+        """Yields the packets that `data` completes.
+
+        After a `PeerError` the stream cannot be followed.
+        """
         if self._partial or len(data) < self._needed:
             self._partial += data
             if len(self._partial) < self._needed:
                 return
-            data, self._partial = bytes(self._partial), bytearray()
+            data = bytes(self._partial)
+            self._partial = bytearray()
         if self.order is None:
             if data[:4] != bytes(4) or data[8:12] not in _ORDER_OF_MAGIC:
                 raise PeerError("the stream does not start with PIPE metadata")
             self.order = _ORDER_OF_MAGIC[data[8:12]]
         words = _WORDS[self.order].unpack_from
-        position, size = 0, len(data)
+        position = 0
+        size = len(data)
         self._needed = HEADER_SIZE
         while size - position >= HEADER_SIZE:
             header, length = words(data, position)
-            if header == _MESSAGES and self.order == "<" and (run := self._run(data, position)):
+            may_start_run = header == _MESSAGES and self.order == "<"
+            run = self._run(data, position) if may_start_run else None
+            if run:
                 position += len(run.data)
                 yield run
                 continue
@@ -117,20 +130,24 @@ class Framer:
             self._partial += data[position:]
 
     def _checked(self, header: int, length: int) -> tuple[int, int]:
-        if header >> 26 == 1:
-            if length & 1 << 24:
+        if header >> 26 == _TIMELINE_FAMILY:
+            if length & _HAS_SEQUENCE_NUMBER:
                 raise SequenceNumbersError("timeline packets with sequence numbers are unsupported")
-            header, length = header & ~0xFF, length & 0xFF_FFFF  # the low byte is a stream id
+            header &= ~0xFF  # the low byte is a stream id
+            length &= _MAX_TIMELINE_LENGTH
         if length > self.limit:
             raise PeerError(f"a packet announces {length} bytes, and the limit is {self.limit}")
         return header, length
 
     def _run(self, data: bytes, start: int) -> TimelineRun | None:
-        """The hot loop: nearly every packet of a busy runtime passes through here and nowhere else."""
+        """The hot loop, through which nearly every packet of a busy runtime passes."""
         view = memoryview(data)[start:]
-        words, limit, size = _WORDS["<"].unpack_from, min(self.limit, 0xFF_FFFF), len(view)
+        words = _WORDS["<"].unpack_from
+        limit = min(self.limit, _MAX_TIMELINE_LENGTH)
+        size = len(view)
         ends = []
-        position, last = 0, size - HEADER_SIZE
+        position = 0
+        last = size - HEADER_SIZE
         while position <= last:
             header, length = words(view, position)
             position += length + 8
@@ -141,9 +158,11 @@ class Framer:
 
 
 def first_boundary(data: bytes, order: ByteOrder) -> int:
-    """Where whole packets begin in `data`, which may start inside a target's packet but ends at the end of one.
+    """Where whole packets begin in `data`, which may start inside a target's packet but ends at the
+    end of one.
 
-    PIPE has no sync marker. An offset is trusted if plausible headers chain from it exactly to the end.
+    PIPE has no sync marker. An offset is trusted if plausible headers chain from it exactly to the
+    end.
     """
     words = _WORDS[order]
     openings = {

@@ -1,6 +1,9 @@
-"""What a timeline's producer can do, as it declares when it greets. `docs/protocol.md` has a producer's rules.
+"""What a timeline's producer can do, as it declares when it greets.
 
-Arm NN and the first release of our library declare nothing. They are recognised by name here, and nowhere else.
+`docs/protocol.md` has a producer's rules.
+
+Arm NN and the first release of our library declare nothing. They are recognised by name here, and
+nowhere else.
 """
 
 from collections.abc import Iterable
@@ -16,9 +19,9 @@ ABILITY_PREFIX = "can="
 
 class Ability(StrEnum):
     EXTENSION = "extension"  # it understands family 32, and so is sent `Hello`
-    GOODBYE = "goodbye"  # it says `Goodbye` or `Flushed` before it goes, so silence means that data may be missing
+    GOODBYE = "goodbye"  # without its `Goodbye` or `Flushed`, data may be missing
     MONOTONIC = "monotonic"  # its timestamps are on `CLOCK_MONOTONIC`
-    MARKS = "marks"  # each timeline packet that declares something starts with `vocabulary.DECLARATIONS`
+    MARKS = "marks"  # each packet that declares something starts with `vocabulary.DECLARATIONS`
 
 
 _KNOWN_ABILITIES = {ability.value: ability for ability in Ability}

@@ -100,7 +100,17 @@ static void greet(void) {
     while (receive_packet() != ACKNOWLEDGEMENT) continue;
     for (int i = 0; i < 6; i++) put32(0);
     send_packet(COUNTER_DIRECTORY);
-    while (receive_packet() != HELLO) continue;
+}
+
+// Only a host that has said `Hello` understands a goodbye.
+static void say_goodbye(const char *reason) {
+    int greeted = 0;
+    char byte;
+    while (recv(host, &byte, 1, MSG_PEEK | MSG_DONTWAIT) == 1)
+        if (receive_packet() == HELLO) greeted = 1;
+    if (!greeted) return;
+    put_string(reason);
+    send_packet(GOODBYE);
 }
 
 // Records
@@ -246,7 +256,6 @@ int main(int argc, char **argv) {
         put_event(inference, "end_of_life");
         send_packet(TIMELINE_MESSAGES);
     }
-    put_string("the input has ended");
-    send_packet(GOODBYE);
+    say_goodbye("the input has ended");
     return 0;
 }
