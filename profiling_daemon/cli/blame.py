@@ -5,8 +5,11 @@ from collections.abc import Collection
 
 from profiling_daemon.analysis.report import Document
 from protocol.extension import RuntimeInfo
+from protocol.producer import Producer
 
-_FROM_OUTSIDE = {
+_SIGNAL_STATUS_BASE = 128  # a shell reports death by a signal as this plus the signal's number
+# A program that died of one of these was stopped by someone else, and did not fail.
+_OUTSIDE_SIGNALS = {
     signal.SIGHUP,
     signal.SIGINT,
     signal.SIGQUIT,
@@ -26,23 +29,24 @@ _WAY_OUT = "To find out, use `run --no-timeline`, which still records counters"
 
 
 def blame_timeline(status: int, runtimes: Collection[RuntimeInfo], report: Document) -> list[str]:
-    """The lines to tell the user, if any. `status` is as a shell gives it; `runtimes` had their timelines on."""
-    if status == 0 or status - 128 in _FROM_OUTSIDE:
+    """The lines to tell the user, if any.
+
+    `status` is the program's, as a shell gives it. `runtimes` had their timelines on.
+    """
+    if status == 0 or status - _SIGNAL_STATUS_BASE in _OUTSIDE_SIGNALS:
         return []
-    at_risk = {
-        info.pid
-        for info in runtimes
-        if info.activated and info.software.lower().startswith("armnn")
+    pids_at_risk = {
+        info.pid for info in runtimes if info.activated and Producer.from_info(info).is_armnn
     }
-    if not at_risk:
+    if not pids_at_risk:
         return []
-    inferred = {
+    pids_with_inferences = {
         runtime["pid"]
         for runtime in report["runtimes"]
         for network in runtime["networks"]
         if network["inferences"]["count"]
     }
-    cause = _WHILE_RUNNING if at_risk <= inferred else _WHILE_LOADING
+    cause = _WHILE_RUNNING if pids_at_risk <= pids_with_inferences else _WHILE_LOADING
     return [
         "the program failed while `run` had Arm NN's timeline on, which may be why.",
         f"{cause}.",

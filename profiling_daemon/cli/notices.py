@@ -9,16 +9,10 @@ from protocol.extension import Gap, Refusal, matcher
 
 
 def notice(connection: DaemonConnection, event: StreamEvent) -> str | None:
+    """The line to show for an event, or None if it needs none."""
     match event:
-        case Gap(runtime, cause, size):
-            info = connection.decoder.runtimes.get(runtime)
-            place, amount = (
-                f" in {info.name}" if info else "",
-                f" of {format_size(size)}" if size else "",
-            )
-            return f"gap{amount}{place}: {cause}" + (
-                "" if runtime or connection.closed else "; reconnecting"
-            )
+        case Gap():
+            return _describe_gap(connection, event)
         case Reconnected():
             return "reconnected"
         case Refusal(backend, reason):
@@ -28,24 +22,32 @@ def notice(connection: DaemonConnection, event: StreamEvent) -> str | None:
     return None
 
 
+def _describe_gap(connection: DaemonConnection, gap: Gap) -> str:
+    runtime = connection.decoder.runtimes.get(gap.runtime)
+    amount = f" of {format_size(gap.bytes)}" if gap.bytes else ""
+    place = f" in {runtime.name}" if runtime else ""
+    sequel = "" if gap.runtime or connection.closed else "; reconnecting"
+    return f"gap{amount}{place}: {gap.cause}{sequel}"
+
+
 def mention_unmatched(
     connection: DaemonConnection, patterns: tuple[str, ...], tell: Callable[[str], None]
 ) -> None:
-    def is_matched(pattern: str) -> bool:
-        matches = matcher([pattern])
-        return any(
-            matches(counter.category, counter.name) for counter in connection.decoder.table.counters
-        )
-
+    """Tells the user of each pattern that matches no counter, and suggests one that would."""
     for pattern in patterns:
-        if not is_matched(pattern):
-            part = pattern.partition(" [")[
-                0
-            ]  # a core or a device is shown in brackets, and is no part of the name
-            loose = f"*{part}*"
-            advice = (
-                f"Did you mean {loose!r}?"
-                if is_matched(loose)
-                else "`profiling-daemon counters` lists them"
-            )
-            tell(f"no counter matches {pattern!r} yet; waiting for one. {advice}")
+        if _matches_a_counter(connection, pattern):
+            continue
+        # Tables show a core or a device in brackets, which is no part of the counter's name.
+        name, _, _ = pattern.partition(" [")
+        looser = f"*{name}*"
+        if _matches_a_counter(connection, looser):
+            advice = f"Did you mean {looser!r}?"
+        else:
+            advice = "`profiling-daemon counters` lists them"
+        tell(f"no counter matches {pattern!r} yet; waiting for one. {advice}")
+
+
+def _matches_a_counter(connection: DaemonConnection, pattern: str) -> bool:
+    matches = matcher([pattern])
+    counters = connection.decoder.table.counters
+    return any(matches(counter.category, counter.name) for counter in counters)

@@ -10,11 +10,12 @@ from profiling_daemon.address import CLIENT_VARIABLE, TLS_VARIABLE, Address
 from profiling_daemon.quantities import parse_duration
 
 T = TypeVar("T")
-_LONGEST_PERIOD = 3600
+_SHORTEST_PERIOD_SECONDS = 1e-6
+_LONGEST_PERIOD_SECONDS = 3600
 
 
 def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """Typer would replace the message of a `ValueError` with its own."""
+    """Wraps a parser so that the user sees its `ValueError`, whose message Typer would replace."""
 
     def parser(text: str) -> T:
         try:
@@ -35,8 +36,9 @@ def address_option(*names: str, help: str, envvar: str | None = None) -> Any:
     )
 
 
-def _period(text: str) -> float:
-    if not 1e-6 <= (seconds := parse_duration(text)) <= _LONGEST_PERIOD:
+def _parse_period(text: str) -> float:
+    seconds = parse_duration(text)
+    if not _SHORTEST_PERIOD_SECONDS <= seconds <= _LONGEST_PERIOD_SECONDS:
         raise ValueError(f"{text!r} is out of range: a period is between 1us and 1h")
     return seconds
 
@@ -45,7 +47,8 @@ Connect = Annotated[
     Address | None,
     address_option(
         "--connect",
-        help="The daemon: unix:PATH, tcp:HOST:PORT or tls:HOST:PORT. By default your own, then the system's.",
+        help="The daemon: unix:PATH, tcp:HOST:PORT or tls:HOST:PORT. "
+        "By default your own, then the system's.",
         envvar=CLIENT_VARIABLE,
     ),
 ]
@@ -58,7 +61,7 @@ Tls = Annotated[
 Period = Annotated[
     float,
     typer.Option(
-        parser=checked(_period),
+        parser=checked(_parse_period),
         metavar="DURATION",
         help="Time between samples, such as 10ms or 2s.",
     ),
@@ -66,11 +69,11 @@ Period = Annotated[
 Duration = Annotated[float | None, duration_option("Stop after this long, such as 30s or 5m.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite the output if it exists.")]
-Capture = Annotated[
+CaptureFile = Annotated[
     Path, typer.Argument(metavar="FILE", help="A capture from `record`, `run` or Arm NN itself.")
 ]
 
 
-def default(text: str) -> Any:
-    """A default that goes through the option's parser, so that the help shows it as it is typed."""
+def as_typed(text: str) -> Any:
+    """A default value as a user would type it, which the help shows and the option then parses."""
     return text

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Writes a command's output file so that it appears whole or not at all."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ from profiling_daemon.errors import ProfilingError
 
 
 def check_not_input(path: Path, inputs: Iterable[Path]) -> None:
+    """Refuses an output that would overwrite one of the inputs, even with `--force`."""
     for source in inputs:
         with contextlib.suppress(OSError):
             if path.is_file() and path.samefile(source):
@@ -19,19 +20,22 @@ def check_not_input(path: Path, inputs: Iterable[Path]) -> None:
 
 @contextlib.contextmanager
 def drafted(path: Path, force: bool, inputs: Iterable[Path]) -> Iterator[Path]:
-    """A name to write under, which becomes `path` if the block succeeds. A device or a pipe is written directly."""
+    """Yields a temporary name to write under, and renames it to `path` if the block succeeds.
+
+    A device or a pipe cannot be replaced, so its own name is yielded.
+    """
     check_not_input(path, inputs)
     check_free(path, force)
     if os.path.exists(path) and not os.path.isfile(path):
         yield path
         return
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(path))  # a symbolic link stays, and its target is replaced
     draft = target.with_name(f".{os.getpid()}.profiling-daemon.partial")
     try:
-        with _explained(path):
+        with _explaining_errors(path):
             draft.touch()
         yield draft
-        with _explained(path):
+        with _explaining_errors(path):
             draft.replace(target)
     finally:
         with contextlib.suppress(OSError):
@@ -40,12 +44,18 @@ def drafted(path: Path, force: bool, inputs: Iterable[Path]) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def created(path: Path, force: bool, source: Path) -> Iterator[BinaryIO]:
-    with drafted(path, force, [source]) as draft, _explained(path), draft.open("wb") as file:
+    """Yields an open file that becomes `path`. `source` is the command's input."""
+    with (
+        drafted(path, force, [source]) as draft,
+        _explaining_errors(path),
+        draft.open("wb") as file,
+    ):
         yield file
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explaining_errors(path: Path) -> Iterator[None]:
+    """Turns a failure to write into an error that names the user's file, not the draft."""
     try:
         yield
     except BrokenPipeError:

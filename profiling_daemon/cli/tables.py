@@ -1,4 +1,4 @@
-"""Tables and progress bars, with markup off."""
+"""Draws tables and progress bars. Rich's markup is off, so a name such as `[red]` stays text."""
 
 import contextlib
 import sys
@@ -10,13 +10,15 @@ from rich.table import Table
 from rich.text import Text
 
 from profiling_daemon.cli.text import printable
+from profiling_daemon.exports.grid import Column
 
 _PIPED_WIDTH = 1000  # a file or a pipe gets whole lines
+_LARGE_FILE_BYTES = 1 << 20  # a smaller file is read too quickly for a progress bar
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Rich would exit, with a status of its own."""
+        """Leaves the error to our caller. Rich would exit, with a status of its own."""
         self.quiet = True
         raise BrokenPipeError
 
@@ -31,20 +33,22 @@ def console() -> Console:
 
 
 def cell(value: object, style: str = "") -> Text:
-    return (
-        value if isinstance(value, Text) else Text("" if value is None else printable(value), style)
-    )
+    """Any value as text that is safe to print. None is empty."""
+    if isinstance(value, Text):
+        return value
+    return Text("" if value is None else printable(value), style)
 
 
-def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
-    """A header that starts with `>` marks figures, which are never cut. Texts fold instead."""
+def table(columns: Iterable[Column | str], rows: Iterable[Iterable[object]]) -> Table:
+    """A borderless table. On a narrow terminal its texts fold, and its figures stay whole."""
     result = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers:
-        figures = header.startswith(">")
+    for column in columns:
+        if isinstance(column, str):
+            column = Column(column.lstrip(">"), holds_figures=column.startswith(">"))
         result.add_column(
-            header.lstrip(">"),
-            justify="right" if figures else "left",
-            no_wrap=figures,
+            column.title,
+            justify="right" if column.holds_figures else "left",
+            no_wrap=column.holds_figures,
             overflow="fold",
         )
     for row in rows:
@@ -54,8 +58,8 @@ def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[Callable[[int], None]]:
-    """Shows how much of a large file has been read, on a terminal."""
-    if not sys.stderr.isatty() or not path.is_file() or path.stat().st_size < 1 << 20:
+    """Shows a progress bar for a large file. Call what it yields with the bytes read so far."""
+    if not sys.stderr.isatty() or not path.is_file() or path.stat().st_size < _LARGE_FILE_BYTES:
         yield lambda _: None
         return
     from rich.progress import (

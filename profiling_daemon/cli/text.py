@@ -1,4 +1,4 @@
-"""Other programs' names, made safe for a terminal."""
+"""Writes to the terminal safely: other programs choose the names that we print."""
 
 import contextlib
 import os
@@ -6,16 +6,19 @@ import sys
 
 
 def printable(text: object) -> str:
-    """Control and direction characters become visible escapes."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+    """The text with its control and direction characters turned into visible escapes."""
+    return "".join(
+        character if character.isprintable() else character.encode("unicode_escape").decode()
+        for character in str(text)
+    )
 
 
 def say(message: str) -> None:
-    """One line on stderr, unless the terminal has gone."""
+    """Prints one line on stderr, unless the terminal has gone."""
     with contextlib.suppress(OSError):
         print(printable(message), file=sys.stderr, flush=True)
 
 
 def silence_stdout() -> None:
-    """What it still holds would fail again at exit, with a traceback."""
+    """Discards stdout after a failed write, which Python would repeat at exit with a traceback."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -16,34 +16,40 @@ from profiling_daemon.cli.text import printable, say
 from profiling_daemon.client.connection import DaemonConnection
 from profiling_daemon.client.events import Counter, Sample, StreamEvent
 from profiling_daemon.errors import DaemonUnavailableError
+from profiling_daemon.exports.grid import figure_columns, text_columns
 from profiling_daemon.quantities import format_rate, format_value
 from protocol.extension import Gap, RuntimeLeft, SyncRequest
 
 _REFRESH_SECONDS = 0.25
 _DEPARTED_SECONDS = 5  # a runtime's last totals stay on the board this long
+_COLUMNS = [*text_columns("Category", "Counter"), *figure_columns("Now", "Total")]
 
 
 class Board:
-    """The latest value and the total of each counter."""
+    """A table that redraws itself, with the latest value and the total of each counter."""
 
     def __init__(self, connection: DaemonConnection) -> None:
         from rich.live import Live
 
         self._connection = connection
-        self._rows: dict[Counter, tuple[Sample, float]] = {}
-        self._departed: dict[int | None, float] = {}
+        self._latest: dict[Counter, Sample] = {}
+        self._totals: dict[Counter, float] = {}
+        self._departed_at: dict[int, float] = {}  # by runtime id
         self._live = Live(console=console(), auto_refresh=False, redirect_stderr=False)
 
     def show(self, event: StreamEvent) -> None:
         if isinstance(event, Sample):
-            _, total = self._rows.get(event.counter, (event, 0))
-            self._rows[event.counter] = event, total + event.value
+            self._latest[event.counter] = event
+            self._totals[event.counter] = self._totals.get(event.counter, 0) + event.value
         elif isinstance(event, RuntimeLeft):
-            self._departed[event.id] = time.monotonic()
-        elif message := notice(self._connection, event):
-            self._live.console.print(cell(message, "yellow"))
+            self._departed_at[event.id] = time.monotonic()
+        else:
+            message = notice(self._connection, event)
+            if message:
+                self._live.console.print(cell(message, "yellow"))
 
     async def draw(self) -> None:
+        """Keeps the table current until it is cancelled."""
         with self._live:
             try:
                 while True:
@@ -53,53 +59,56 @@ class Board:
                 self._update()
 
     def _update(self) -> None:
-        expired = {
-            key
-            for key, since in self._departed.items()
-            if time.monotonic() - since > _DEPARTED_SECONDS
-        }
-        self._rows = {
-            counter: row for counter, row in self._rows.items() if counter.runtime_id not in expired
-        }
-        self._departed = {key: since for key, since in self._departed.items() if key not in expired}
-        rows = []
-        for counter in sorted(
-            self._rows, key=lambda c: (c.runtime_id is None, c.runtime_id, c.category)
-        ):
-            sample, total = self._rows[counter]
-            now = (
-                "left"
-                if counter.runtime_id in self._departed
-                else _now(sample)
-                if self._connection.connected
-                else "?"
-            )
-            rows.append(
-                (
-                    counter.category,
-                    counter.title,
-                    now,
-                    "" if counter.absolute else format_value(total, counter.units),
-                )
-            )
-        self._live.update(table(["Category", "Counter", ">Now", ">Total"], rows), refresh=True)
+        self._forget_departed()
+        rows = [self._row(counter) for counter in sorted(self._latest, key=_runtimes_first)]
+        self._live.update(table(_COLUMNS, rows), refresh=True)
+
+    def _forget_departed(self) -> None:
+        cutoff = time.monotonic() - _DEPARTED_SECONDS
+        expired = {runtime for runtime, left in self._departed_at.items() if left < cutoff}
+        for runtime in expired:
+            del self._departed_at[runtime]
+        for counter in list(self._latest):
+            if counter.runtime_id in expired:
+                del self._latest[counter]
+                del self._totals[counter]
+
+    def _row(self, counter: Counter) -> list[str]:
+        if counter.runtime_id in self._departed_at:
+            now = "left"
+        elif self._connection.connected:
+            now = _current_value(self._latest[counter])
+        else:
+            now = "?"
+        total = "" if counter.absolute else format_value(self._totals[counter], counter.units)
+        return [counter.category, counter.title, now, total]
 
 
-def _now(sample: Sample) -> str:
+def _runtimes_first(counter: Counter) -> tuple[bool, int | None, str]:
+    """Sorts counters by runtime and category, with the machine's own last."""
+    return counter.runtime_id is None, counter.runtime_id, counter.category
+
+
+def _current_value(sample: Sample) -> str:
+    """An absolute counter's value, or a delta's rate. A first delta has no rate, and gives ""."""
     if sample.counter.absolute:
         return format_value(sample.value, sample.counter.units)
     return "" if sample.rate is None else format_rate(sample.rate, sample.counter.units)
 
 
 def line_printer(connection: DaemonConnection, as_json: bool) -> Callable[[StreamEvent], None]:
+    """A function that prints samples on stdout, and notices on stderr."""
+
     def show(event: StreamEvent) -> None:
         if isinstance(event, Sample):
-            print(_as_json(event) if as_json else _as_text(event), flush=not connection.events)
+            line = _as_json(event) if as_json else _as_text(event)
+            print(line, flush=not connection.events)  # one write for all that arrived together
             return
         if isinstance(event, Gap) and as_json:
             print(json.dumps({"type": "gap", "cause": event.cause, "bytes": event.bytes or None}))
         sys.stdout.flush()
-        if message := notice(connection, event):
+        message = notice(connection, event)
+        if message:
             say(message)
 
     return show
@@ -111,7 +120,8 @@ def _as_json(sample: Sample) -> str:
 
 
 def _as_text(sample: Sample) -> str:
-    counter, value = sample.counter, _now(sample)
+    counter = sample.counter
+    value = _current_value(sample)
     if not counter.absolute:
         value = f"+{format_value(sample.value, counter.units)} ({value or 'so far'})"
     return printable(
@@ -138,11 +148,14 @@ async def watch(
             async for event in connection:
                 show(event)
 
-        async def finish() -> None:
+        async def read_to_the_end() -> None:
             await loop.until(stop, read)
+            # The answer comes after every sample that the daemon still holds for us.
             with contextlib.suppress(DaemonUnavailableError):
                 await connection.ask(SyncRequest())
             while connection.events:
                 show(connection.events.popleft())
 
-        await loop.until(asyncio.Event(), finish, *([board.draw] if board else []))
+        jobs = [read_to_the_end, board.draw] if board else [read_to_the_end]
+        never = asyncio.Event()  # only the end of the reading ends the drawing
+        await loop.until(never, *jobs)

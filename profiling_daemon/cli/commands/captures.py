@@ -1,0 +1,91 @@
+"""The commands that read a capture."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from profiling_daemon.cli.options import (
+    CaptureFile,
+    Force,
+    Json,
+    checked,
+)
+from profiling_daemon.quantities import parse_percentage
+
+
+def report(
+    file: CaptureFile,
+    json: Json = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="OUT", help="Write one self-contained page.")
+    ] = None,
+    force: Force = False,
+) -> None:
+    """Show where the time went, by layer."""
+    from profiling_daemon.cli import report
+
+    report.report(file, json, html, force)
+
+
+def diff(
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="The capture to compare against.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The capture to judge.")],
+    fail_over: Annotated[
+        float | None,
+        typer.Option(
+            parser=checked(parse_percentage),
+            metavar="PERCENT",
+            help="Exit 3 if a median grew by more than this, such as 10%, "
+            "and by more than the runs' own noise.",
+        ),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Compare two captures, layer by layer."""
+    from profiling_daemon.cli import diff
+
+    raise typer.Exit(diff.diff(old, new, fail_over, json))
+
+
+class Format(StrEnum):
+    PERFETTO = "perfetto"
+    CSV = "csv"
+    PARQUET = "parquet"
+
+
+_FORMAT_OF_SUFFIX = {".csv": Format.CSV, ".parquet": Format.PARQUET}
+
+
+def export(
+    file: CaptureFile,
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="OUT", help="The file to write.")
+    ],
+    format: Annotated[
+        Format | None,
+        typer.Option(
+            help="By default csv or parquet if OUT ends that way, and otherwise perfetto."
+        ),
+    ] = None,
+    force: Force = False,
+) -> None:
+    """Convert a capture for Perfetto, a spreadsheet or a query engine."""
+    if str(output) == "-":
+        raise typer.BadParameter("for standard output, give -o /dev/stdout")
+    if output.suffix.lower() == ".json" and not format:
+        raise typer.BadParameter(
+            "no export is JSON. End OUT in .pftrace, .csv or .parquet, or see `report --json`"
+        )
+    from profiling_daemon.cli import export
+
+    by_suffix = _FORMAT_OF_SUFFIX.get(output.suffix.lower(), Format.PERFETTO)
+    export.export(file, output, format or by_suffix, force)
+
+
+def dump(file: CaptureFile) -> None:
+    """List a capture's packets and timeline records."""
+    from profiling_daemon.cli import dump
+
+    dump.dump(file)

@@ -1,0 +1,97 @@
+"""The commands that make a capture."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from profiling_daemon.cli.options import (
+    Connect,
+    Duration,
+    Force,
+    Period,
+    Tls,
+    as_typed,
+    duration_option,
+)
+
+
+def run(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND", help="The program and its arguments.")
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE", help="Keep the capture in this file."),
+    ] = None,
+    force: Force = False,
+    no_timeline: Annotated[
+        bool,
+        typer.Option(
+            "--no-timeline", help="Turn no timeline on: record counters, and what flows anyway."
+        ),
+    ] = False,
+    connect: Connect = None,
+    tls: Tls = None,
+) -> None:
+    """Run a program with its timeline on, and report.
+
+    Only the program and its children are touched. A daemon is started if none runs. The exit
+    status is the program's.
+
+    \b
+    Arm NN's timeline has risks for the program, which --no-timeline avoids:
+    - inferences of about 1 ms or less can throw BufferExhaustion;
+    - turning it on while a network loads crashes about 1 run in 100
+      (setting m_TimelineEnabled in the program avoids that);
+    - a network of about 500 layers or more fails to load;
+    - the asynchronous Execute aborts at its 16th inference, unless the
+      daemon has turned the timeline off by then, as it tries to;
+    - a layer name that is not ASCII makes LoadNetwork fail;
+    - after 15 networks are unloaded, every load and inference fails.
+    """
+    from profiling_daemon.cli import run
+
+    request = run.Request(command, output, force, not no_timeline, connect, tls)
+    raise typer.Exit(run.run(request))
+
+
+def record(
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="FILE", help="The capture to write.")
+    ],
+    counter: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Counters to save; repeatable. By default all."),
+    ] = None,
+    period: Period = as_typed("100ms"),
+    timeline: Annotated[
+        bool,
+        typer.Option("--timeline", help="Also turn timelines on. `run --help` lists the risks."),
+    ] = False,
+    pid: Annotated[
+        int | None,
+        typer.Option(min=1, max=2**32 - 1, metavar="PID", help="Only this process's runtimes."),
+    ] = None,
+    duration: Duration = None,
+    last: Annotated[
+        float | None, duration_option("Save this much of the recent past, and exit.")
+    ] = None,
+    force: Force = False,
+    connect: Connect = None,
+    tls: Tls = None,
+) -> None:
+    """Save counters and every flowing timeline to a file."""
+    if last and (timeline or duration or counter):
+        raise typer.BadParameter(
+            "--last saves what has already flowed; it takes no --timeline, --duration or --counter"
+        )
+    from profiling_daemon.cli import loop, record
+    from profiling_daemon.client.recorder import Recorder
+    from protocol.extension import Scope
+
+    recorder = Recorder(output, force, connect, tls, Scope(pid or 0))
+    if last:
+        loop.run(record.save_past(recorder, last))
+    else:
+        loop.run(record.record(recorder, tuple(counter or ()), period, timeline, pid, duration))
