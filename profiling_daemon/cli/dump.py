@@ -1,131 +1,144 @@
 """`dump`: every packet with its place in the stream, and every timeline record."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from profiling_daemon.cli.text import printable, say
-from profiling_daemon.client.capture import read_stream, unreadable
+from profiling_daemon.client.capture import read_packets
 from profiling_daemon.client.events import Damage
-from protocol import extension as x
+from profiling_daemon.client.stream import Decoder, PlacedPacket
 from protocol import packets as p
 from protocol import timeline as t
-from protocol.connection import Host, Received
+from protocol.connection import Received
 from protocol.errors import PeerError
-from protocol.framing import MAX_DAEMON_PACKET_SIZE, TimelineRun
+from protocol.framing import TimelineRun
 
-_MAX_NAMES = 100_000
+_MAX_NAMES = 100_000  # remembered for one runtime; later labels are shown by their GUIDs
+_USUAL_THREAD_ID_SIZE = 8
+_NEXT_LINE = "\n" + " " * 24  # a packet's details stand indented under its name
 
 
-@dataclass(slots=True)
+def dump(path: Path) -> None:
+    """Prints a capture's packets, and warns if it is damaged."""
+    decoder = Decoder()
+    listing = _Listing(decoder)
+    for item in read_packets(path, decoder):
+        if isinstance(item, Damage):
+            say(f"warning: {item.cause}")
+        else:
+            decoder.events(item)  # so that it knows the runtimes, and whose records come next
+            listing.show(item)
+
+
+class _Listing:
+    """Prints packets, with the names that earlier ones gave to counters and GUIDs."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._timelines: defaultdict[int, _Timeline] = defaultdict(_Timeline)  # by runtime
+        self._counter_names: dict[int, str] = {}
+
+    def show(self, placed: PlacedPacket) -> None:
+        if isinstance(placed.packet, TimelineRun):
+            self._show_run(placed.packet, placed.position)
+        else:
+            _print_packet(placed.position, placed.size, self._lines(placed.packet))
+
+    def _show_run(self, run: TimelineRun, position: int) -> None:
+        runtime_id = self._decoder.source.runtime
+        runtime = self._decoder.runtimes.get(runtime_id)
+        order: p.ByteOrder = ">" if runtime and runtime.big_endian else "<"
+        for packet in run.packets():
+            records = self._timelines[runtime_id].lines(packet[p.HEADER_SIZE :], order)
+            _print_packet(position, len(packet), ["TimelineMessages", *records])
+            position += len(packet)
+
+    def _lines(self, packet: Received) -> Iterator[str]:
+        match packet:
+            case p.Metadata():
+                process = f"{packet.process!r}, pid {packet.pid}"
+                yield f"Metadata: {process}, {packet.info!r}, {packet.software!r}"
+            case p.CounterDirectory():
+                self._counter_names = {
+                    uid: counter.name for counter in packet.counters for uid in counter.uids
+                }
+                yield from _directory_lines(packet)
+            case p.PeriodicCapture():
+                yield f"PeriodicCapture at {packet.timestamp} ns"
+                for uid, value in packet.values:
+                    name = self._counter_names.get(uid, "(undeclared)")
+                    yield f"{uid} {name} = {value}"
+            case p.TimelineDirectory():
+                timeline = self._timelines[self._decoder.source.runtime]
+                timeline.thread_id_size = packet.thread_id_size
+                yield f"TimelineDirectory: {packet.thread_id_size}-byte thread ids"
+            case p.UnknownPacket():
+                yield f"unknown packet {packet.header:#010x}"
+            case _:
+                yield str(packet)
+
+
 class _Timeline:
-    order: p.ByteOrder = "<"
-    thread_id_size: int | None = None
-    names: dict[int, str] = field(default_factory=dict)
+    """Puts one runtime's timeline records into words."""
 
-    def name(self, guid: int) -> str:
-        return (
-            repr(self.names[guid])
-            if guid in self.names
-            else f"{guid:#x}"
-            if guid & t.STATIC
-            else str(guid)
+    def __init__(self) -> None:
+        self.thread_id_size: int | None = None  # until its timeline directory says
+        self._names: dict[int, str] = {}
+
+    def lines(self, body: bytes, order: p.ByteOrder) -> Iterator[str]:
+        """Yields a line for each record in a packet's body."""
+        thread_id_size = (
+            self.thread_id_size or t.guess_thread_id_size(body, order) or _USUAL_THREAD_ID_SIZE
         )
-
-    def lines(self, body: bytes) -> Iterator[str]:
-        size = self.thread_id_size or t.guess_thread_id_size(body, self.order) or 8
         try:
-            yield from map(self._describe, t.decode_records(body, self.order, size))
+            for record in t.decode_records(body, order, thread_id_size):
+                yield self._describe(record)
         except PeerError as error:
             yield f"malformed: {error}"
 
     def _describe(self, record: t.Record) -> str:
         match record:
             case t.Label(guid, text):
-                if len(self.names) < _MAX_NAMES:
-                    self.names[guid] = text
+                self._remember(guid, text)
                 return f"label {guid:#x} {text!r}"
             case t.Entity(guid):
-                return f"entity {self.name(guid)}"
-            case t.EventClass(guid, name):
-                if name in self.names and len(self.names) < _MAX_NAMES:
-                    self.names[guid] = self.names[name]
-                return f"event class {guid:#x} {self.name(name)}"
+                return f"entity {self._name(guid)}"
+            case t.EventClass(guid, label):
+                if label in self._names:
+                    self._remember(guid, self._names[label])
+                return f"event class {guid:#x} {self._name(label)}"
             case t.Relationship(link, guid, head, tail, attribute):
-                ends = f"{self.name(head)} -> {self.name(tail)}"
-                return (
-                    f"{link.name.lower()} link {self.name(guid)}: {ends} as {self.name(attribute)}"
-                )
+                subject = f"{link.name.lower()} link {self._name(guid)}"
+                ends = f"{self._name(head)} -> {self._name(tail)}"
+                return f"{subject}: {ends} as {self._name(attribute)}"
             case t.Event(timestamp, thread, guid):
                 return f"event {guid} at {timestamp} ns on thread {thread}"
 
+    def _remember(self, guid: int, name: str) -> None:
+        if len(self._names) < _MAX_NAMES:
+            self._names[guid] = name
 
-class _Listing:
-    def __init__(self) -> None:
-        self.host = Host(MAX_DAEMON_PACKET_SIZE)
-        self.position = 0
-        self._timelines: defaultdict[int, _Timeline] = defaultdict(_Timeline)
-        self._source = 0
-        self._counters: dict[int, str] = {}
-
-    def feed(self, data: bytes) -> None:
-        for frame in self.host.framer.feed(data):
-            if isinstance(frame, TimelineRun):
-                for packet in frame.packets():
-                    records = self._timelines[self._source].lines(packet[p.HEADER_SIZE :])
-                    self._print(len(packet), ["TimelineMessages", *records])
-            else:
-                self._print(len(frame.data), list(self._lines(self.host.interpret(frame))))
-
-    def _print(self, size: int, lines: list[str]) -> None:
-        print(f"{self.position:>10} {size:>7} B  " + f"\n{'':24}".join(map(printable, lines)))
-        self.position += size
-
-    def _lines(self, packet: Received) -> Iterator[str]:
-        match packet:
-            case p.Metadata():
-                self._timelines[0].order = self.host.order
-                yield f"Metadata: {packet.process!r}, pid {packet.pid}, {packet.info!r}, {packet.software!r}"
-            case p.CounterDirectory():
-                self._counters = {
-                    uid: counter.name for counter in packet.counters for uid in counter.uids
-                }
-                yield "CounterDirectory"
-                yield from map(repr, (*packet.devices, *packet.counter_sets))
-                for category in packet.categories:
-                    for c in category.counters:
-                        uids = f"{c.uid}-{c.max_uid}" if c.max_uid > c.uid else c.uid
-                        kind = f"{c.counter_class.name.lower()}, × {c.multiplier:g} {c.units or ''}".rstrip()
-                        yield f"{uids} {category.name}/{c.name}: {kind}"
-            case p.PeriodicCapture(timestamp, values):
-                yield f"PeriodicCapture at {timestamp} ns"
-                yield from (
-                    f"{uid} {self._counters.get(uid, '(undeclared)')} = {value}"
-                    for uid, value in values
-                )
-            case p.TimelineDirectory():
-                self._timelines[self._source].thread_id_size = packet.thread_id_size
-                yield f"TimelineDirectory: {packet.thread_id_size}-byte thread ids"
-            case p.UnknownPacket(header):
-                yield f"unknown packet {header:#010x}"
-            case _:
-                if isinstance(packet, x.Source):
-                    self._source = packet.runtime
-                elif isinstance(packet, x.RuntimeInfo):
-                    self._timelines[packet.id].order = ">" if packet.big_endian else "<"
-                yield str(packet)
+    def _name(self, guid: int) -> str:
+        if guid in self._names:
+            return repr(self._names[guid])
+        return f"{guid:#x}" if guid & t.STATIC else str(guid)
 
 
-def dump(path: Path) -> None:
-    listing = _Listing()
-    try:
-        for chunk in read_stream(path):
-            if isinstance(chunk, Damage):
-                return say(f"warning: {chunk.cause}")
-            listing.feed(chunk)
-    except PeerError as error:
-        return say(f"warning: {unreadable(path, listing.position, error).cause}")
-    if listing.host.framer.pending:
-        say(f"warning: the file is cut short in the packet at byte {listing.position}")
-    return None
+def _directory_lines(directory: p.CounterDirectory) -> Iterator[str]:
+    yield "CounterDirectory"
+    yield from map(repr, directory.devices)
+    yield from map(repr, directory.counter_sets)
+    for category in directory.categories:
+        for counter in category.counters:
+            uids = str(counter.uid)
+            if counter.max_uid > counter.uid:
+                uids += f"-{counter.max_uid}"
+            kind = counter.counter_class.name.lower()
+            step = f"{counter.multiplier:g} {counter.units or ''}".rstrip()
+            yield f"{uids} {category.name}/{counter.name}: {kind}, × {step}"
+
+
+def _print_packet(position: int, size: int, lines: Iterable[str]) -> None:
+    text = _NEXT_LINE.join(map(printable, lines))
+    print(f"{position:>10} {size:>7} B  {text}")

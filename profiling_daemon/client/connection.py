@@ -179,13 +179,13 @@ class DaemonConnection:
         while not self.decoder.greeted:
             if not (data := await _read(reader)):
                 self.hung_up = True
-                if self.decoder.host.metadata:
+                if self.decoder.metadata:
                     raise DaemonUnavailableError(
                         f"{self.address} turned us away: {self._farewell or 'it hung up'}"
                     )
                 raise DaemonUnavailableError(explain_silence(self.address, self._tls))
             self._take(data)
-            if (metadata := self.decoder.host.metadata) and metadata.info != x.DAEMON_INFO:
+            if (metadata := self.decoder.metadata) and metadata.info != x.DAEMON_INFO:
                 raise PeerError(f"it calls itself {metadata.info!r}")
 
     async def _read_unless(self, satisfied: Callable[[], bool]) -> None:
