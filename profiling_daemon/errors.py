@@ -1,4 +1,7 @@
-"""The errors that users of the package can expect. Each message says what happened and, where it can, what to do."""
+"""The errors that users of the package can expect.
+
+Each message says what happened and, where it can, what to do.
+"""
 
 
 class ProfilingError(Exception):
@@ -13,12 +16,16 @@ class NoDaemonError(DaemonUnavailableError):
     """Nothing listens at the address."""
 
 
+class HungUpError(DaemonUnavailableError):
+    """The other end hung up during the handshake, as a daemon does that is stopping."""
+
+
 class CaptureError(ProfilingError):
     """A file cannot be read or written as a capture."""
 
 
 class RefusalError(ProfilingError):
-    """Raised by a backend context that cannot sample what it was asked to. Clients are shown the message."""
+    """A backend context cannot sample what it was asked to. Clients are shown the message."""
 
 
 class UnknownCounterError(ProfilingError, LookupError):

@@ -21,7 +21,12 @@ from profiling_daemon.cli.text import say
 from profiling_daemon.client.connection import DaemonConnection
 from profiling_daemon.client.recorder import Recorder
 from profiling_daemon.daemon.keeper import control_name
-from profiling_daemon.errors import DaemonUnavailableError, NoDaemonError, ProfilingError
+from profiling_daemon.errors import (
+    DaemonUnavailableError,
+    HungUpError,
+    NoDaemonError,
+    ProfilingError,
+)
 
 _ATTEMPTS = 5  # another command may be starting or stopping a daemon at the same moment
 _RETRY_SECONDS = 0.05
@@ -87,9 +92,9 @@ async def open_or_start(
             except NoDaemonError:
                 if address.scheme != "unix":
                     raise
-            except DaemonUnavailableError:
+            except HungUpError:
                 attempts -= 1
-                if not connection.hung_up or attempts <= 0:
+                if attempts <= 0:
                     raise
             if daemon is None or daemon.poll() is not None:
                 is_taken = _belongs_to_another(runtime_socket)

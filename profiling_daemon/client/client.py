@@ -18,13 +18,19 @@ async def connect(
     pid: int = 0,
     reconnect: bool = True,
 ) -> AsyncIterator["Client"]:
-    """Raises `DaemonUnavailableError`. With `pid`, only that process's runtimes are seen, beside the machine."""
+    """Connects to a daemon, or raises `DaemonUnavailableError`.
+
+    With `pid`, the client sees only that process's runtimes, and the machine's own counters.
+    """
     async with DaemonConnection(address, tls, x.Scope(pid), reconnect) as connection:
         yield Client(connection)
 
 
 class Client:
-    """Made by `connect`. Iterate over it for events, and skip kinds that you do not know."""
+    """A connection to a daemon, made by `connect`.
+
+    Iterate over it for events, and skip the kinds that you do not know.
+    """
 
     def __init__(self, connection: DaemonConnection) -> None:
         self._connection = connection
@@ -35,7 +41,7 @@ class Client:
 
     @property
     def counters(self) -> list[Counter]:
-        """As of the last thing read from the daemon."""
+        """The daemon's counters, as of the last thing read from it."""
         return self._connection.decoder.table.counters
 
     @property
@@ -43,11 +49,15 @@ class Client:
         return list(self._connection.decoder.runtimes.values())
 
     def watch(self, *patterns: str, period: float = 1.0) -> None:
-        """Samples every counter, present or future, that matches a pattern (all, if none), in place of the last."""
+        """Samples the counters that match a pattern, every `period` seconds.
+
+        That includes counters that appear later. With no pattern, all match. Each call replaces
+        the one before.
+        """
         self._connection.watch(patterns, period)
 
     async def status(self) -> dict[str, Any]:
-        """What `profiling-daemon status --json` prints."""
+        """Returns what `profiling-daemon status --json` prints."""
         return await self._connection.status()
 
     def __aiter__(self) -> Self:

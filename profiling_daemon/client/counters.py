@@ -1,4 +1,16 @@
-"""Turns captures into samples, across directory changes and reconnections."""
+"""Turns the counter values in a stream into samples.
+
+A `PeriodicCapture` packet holds a time and pairs of an id and a 32-bit value. Three things stand
+between that and a `Sample`:
+
+- Ids change. The directory is sent again when a runtime comes or goes, and another daemon numbers
+  its counters afresh. So a counter's history follows the `Counter`, and not its id.
+- A delta may not fit. It then comes as `MAX_VALUE`, and goes on in further packets with the same
+  time. The parts are added up until a smaller value, another time or another packet ends them.
+- A connection's first delta is all that the daemon has counted so far. After reconnecting to the
+  same daemon we have seen some of that already, and subtract it. If the first connection gave 5
+  and 3, and the second opens with 12, the sample is 4.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,130 +21,163 @@ from protocol.packets import MAX_VALUE, CounterClass, CounterDirectory, Periodic
 
 
 @dataclass(slots=True)
-class _Track:
+class _History:
+    """What a counter's next sample depends on."""
+
     counter: Counter
-    timestamp: int | None = None
+    last_ns: int | None = None  # the time of this connection's last sample
     total: int = 0  # of the deltas from this daemon
-    repeated: int = 0  # how much of the next delta we were told before reconnecting
-    repeated_until: int | None = None  # and when that part ended
+    repeated: int = 0  # how much of the next delta we saw before reconnecting
+    repeated_until_ns: int | None = None  # when that part ended
     since_ns: int | None = None  # when the next delta began, if the stream has said
+
+    def restart(self, same_daemon: bool) -> None:
+        if not same_daemon:
+            self.total = 0
+            self.repeated_until_ns = None
+        elif self.last_ns is not None:
+            self.repeated_until_ns = self.last_ns
+        self.repeated = self.total
+        self.last_ns = None
+        self.since_ns = None
+
+    def next_sample(self, timestamp_ns: int, raw: int) -> Sample:
+        counter = self.counter
+        if not counter.absolute:
+            raw = max(0, raw - self.repeated)
+            self.repeated = 0
+            self.total += raw
+
+        since_ns = self.since_ns
+        if since_ns is not None and self.repeated_until_ns is not None:
+            since_ns = self.repeated_until_ns
+        follows_last = since_ns is None or since_ns == self.last_ns
+        interval_ns = None
+        if follows_last and self.last_ns is not None and timestamp_ns > self.last_ns:
+            interval_ns = timestamp_ns - self.last_ns
+
+        self.last_ns = timestamp_ns
+        self.since_ns = None
+        self.repeated_until_ns = None
+        return Sample(counter, timestamp_ns, _scale(raw, counter.multiplier), interval_ns, since_ns)
 
 
 class CounterTable:
-    """A runtime's categories may be announced after the directory, so the two are joined only when needed."""
+    """The counters that a stream has declared, and what is needed to read their values.
+
+    A runtime may be announced after the directory that has its counters. So the directory is
+    joined with `runtimes` only when the result is needed.
+    """
 
     def __init__(self, runtimes: Mapping[int, RuntimeInfo]) -> None:
         self.sole_runtime: RuntimeInfo | None = None  # owns everything, in a runtime's own stream
         self._runtimes = runtimes
         self._directory = CounterDirectory()
-        self._departed: set[str] = set()
-        self._tracks: dict[int, _Track] = {}
-        self._stale = False
-        self._unfinished: dict[int, int] = {}  # sums that may go on in the next capture
-        self._unfinished_at = 0
+        self._departed_categories: set[str] = set()  # still in the directory, but their owner left
+        self._histories: dict[int, _History] = {}  # by id
+        self._needs_join = False
+        self._partial_sums: dict[int, int] = {}  # of deltas that may go on in the next packet
+        self._partial_sums_ns = 0
 
     @property
     def counters(self) -> list[Counter]:
-        return [track.counter for track in self._current().values()]
+        return [history.counter for history in self._current_histories().values()]
 
     def declare(self, directory: CounterDirectory) -> None:
-        self._directory, self._departed, self._stale = directory, set(), True
+        """Replaces the directory."""
+        self._directory = directory
+        self._departed_categories = set()
+        self._needs_join = True
 
     def runtimes_changed(self, departed: RuntimeInfo | None = None) -> None:
-        self._departed.update(departed.categories if departed else ())
-        self._stale = True
+        """Notes that a runtime has come, changed or departed."""
+        if departed:
+            self._departed_categories.update(departed.categories)
+        self._needs_join = True
 
     def restart(self, same_daemon: bool) -> None:
-        """A connection's first delta holds all that the daemon has sampled, some of which we may have seen."""
-        for track in self._tracks.values():
-            if not same_daemon:
-                track.total = 0
-                track.repeated_until = None
-            elif track.timestamp is not None:
-                track.repeated_until = track.timestamp
-            track.repeated = track.total
-            track.timestamp = None
-            track.since_ns = None
+        """Prepares for a new connection's first values."""
+        for history in self._histories.values():
+            history.restart(same_daemon)
 
     def note_baseline(self, baseline: CountedSince) -> None:
-        tracks = self._current()
+        """Notes when the next delta of some counters began."""
+        histories = self._current_histories()
         for uid in baseline.uids:
-            if uid in tracks and not tracks[uid].counter.absolute:
-                tracks[uid].since_ns = baseline.since_ns
+            history = histories.get(uid)
+            if history and not history.counter.absolute:
+                history.since_ns = baseline.since_ns
 
-    def read(self, capture: PeriodicCapture) -> Iterator[Sample]:
-        tracks = self._current()
-        if capture.timestamp != self._unfinished_at:
+    def read(self, packet: PeriodicCapture) -> Iterator[Sample]:
+        """Yields the samples that a packet completes. Undeclared ids are skipped."""
+        histories = self._current_histories()
+        if packet.timestamp != self._partial_sums_ns:
             yield from self.settle()
-        for uid, value in capture.values:
-            if (track := tracks.get(uid)) is None:
+        for uid, value in packet.values:
+            history = histories.get(uid)
+            if history is None:
                 continue
-            if value == MAX_VALUE and not track.counter.absolute:
-                self._unfinished[uid] = self._unfinished.get(uid, 0) + value
-                self._unfinished_at = capture.timestamp
+            if value == MAX_VALUE and not history.counter.absolute:
+                self._partial_sums[uid] = self._partial_sums.get(uid, 0) + value
+                self._partial_sums_ns = packet.timestamp
             else:
-                yield _sample(track, capture.timestamp, value + self._unfinished.pop(uid, 0))
+                earlier_parts = self._partial_sums.pop(uid, 0)
+                yield history.next_sample(packet.timestamp, earlier_parts + value)
 
     def settle(self) -> Iterator[Sample]:
-        """Call it before any packet that is not a capture, and at the end."""
-        while self._unfinished:
-            uid, value = self._unfinished.popitem()
-            yield _sample(self._tracks[uid], self._unfinished_at, value)
+        """Yields the deltas that were waiting for a further part.
 
-    def _current(self) -> dict[int, _Track]:
-        if self._stale:
-            known = {track.counter: track for track in self._tracks.values()}
-            self._tracks, self._stale = {}, False
-            for uid, counter in self._resolve():
-                self._tracks[uid] = track = known.pop(counter, None) or _Track(counter)
-                track.counter = counter
-        return self._tracks
+        Call it before any packet that is not a `PeriodicCapture`, and at the end of the stream.
+        """
+        while self._partial_sums:
+            uid, value = self._partial_sums.popitem()
+            yield self._histories[uid].next_sample(self._partial_sums_ns, value)
 
-    def _resolve(self) -> Iterator[tuple[int, Counter]]:
+    def _current_histories(self) -> dict[int, _History]:
+        if self._needs_join:
+            self._needs_join = False
+            known = {history.counter: history for history in self._histories.values()}
+            self._histories = {}
+            for uid, counter in self._join():
+                history = known.pop(counter, None) or _History(counter)
+                history.counter = counter  # equal, but its `runtime` may be newer
+                self._histories[uid] = history
+        return self._histories
+
+    def _join(self) -> Iterator[tuple[int, Counter]]:
+        """Yields each id in the directory, and the counter that it stands for."""
         directory = self._directory
         owners = {
             category: info for info in self._runtimes.values() for category in info.categories
         }
-        devices = {device.uid: device.name for device in directory.devices}
-        sets = {group.uid: group.name for group in directory.counter_sets}
+        device_names = {device.uid: device.name for device in directory.devices}
+        set_names = {counter_set.uid: counter_set.name for counter_set in directory.counter_sets}
         for category in directory.categories:
+            if category.name in self._departed_categories:
+                continue
             owner = owners.get(category.name, self.sole_runtime)
-            for record in () if category.name in self._departed else category.counters:
+            for record in category.counters:
                 for core, uid in enumerate(record.uids):
                     counter = Counter(
-                        category.name,
-                        record.name,
-                        record.description,
-                        record.units or None,
-                        record.multiplier,
-                        record.counter_class is CounterClass.ABSOLUTE,
-                        devices.get(record.device),
-                        sets.get(record.counter_set),
-                        core if len(record.uids) > 1 else None,
-                        owner.id if owner else None,
-                        owner,
+                        category=category.name,
+                        name=record.name,
+                        description=record.description,
+                        units=record.units or None,
+                        multiplier=record.multiplier,
+                        absolute=record.counter_class is CounterClass.ABSOLUTE,
+                        device=device_names.get(record.device),
+                        counter_set=set_names.get(record.counter_set),
+                        core=core if len(record.uids) > 1 else None,
+                        runtime_id=owner.id if owner else None,
+                        runtime=owner,
                     )
                     yield uid, counter
 
 
-def _sample(track: _Track, timestamp: int, raw: int) -> Sample:
-    counter, last = track.counter, track.timestamp
-    if not counter.absolute:
-        raw, track.repeated = max(0, raw - track.repeated), 0
-        track.total += raw
-    since_ns = track.since_ns
-    if since_ns is not None and track.repeated_until is not None:
-        since_ns = track.repeated_until
-    track.timestamp = timestamp
-    track.since_ns = None
-    track.repeated_until = None
-    follows_on = since_ns is None or since_ns == last
-    interval = timestamp - last if follows_on and last is not None and timestamp > last else None
-    return Sample(counter, timestamp, scale(raw, counter.multiplier), interval, since_ns)
-
-
-def scale(raw: int, multiplier: float) -> float:
-    """Whole numbers stay exact, and 9 thousandths are 0.009, not 0.009000000000000001."""
+def _scale(raw: int, multiplier: float) -> float:
+    """Applies a multiplier so that whole numbers stay exact, and decimal fractions stay short."""
     if multiplier.is_integer() and abs(multiplier) < 2**53:
         return raw * int(multiplier)
-    return raw / (1 / multiplier) if 1e-18 < multiplier < 1 else raw * multiplier
+    if 1e-18 < multiplier < 1:
+        return raw / (1 / multiplier)  # 9 / 1000 is 0.009, but 9 * 0.001 is 0.009000000000000001
+    return raw * multiplier

@@ -9,7 +9,7 @@ from protocol.packets import TimelineDirectory
 
 @dataclass(frozen=True, slots=True)
 class Counter:
-    """One counter on one core. It stays equal to itself across reconnections and daemon restarts."""
+    """One counter on one core. It compares equal across reconnections and daemon restarts."""
 
     category: str
     name: str
@@ -45,23 +45,22 @@ class Counter:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """One value of one counter."""
+
     counter: Counter
     timestamp_ns: int  # on the daemon's `CLOCK_MONOTONIC`
     value: float  # in the counter's units
-    interval_ns: (
-        int | None
-    )  # since the last sample; None for the first, whose delta holds everything so far
-    # Set for a delta that may cover more than a period, such as the first: when it began, or 0 if that is not known.
+    # The time since the last sample. None for the first, whose delta is all that was counted yet.
+    interval_ns: int | None
+    # When a delta began, if it may cover more than a period, as the first does. 0 if not known.
     since_ns: int | None = None
 
     @property
     def rate(self) -> float | None:
         """Units a second, for a delta that is not the first."""
-        return (
-            self.value * 1e9 / self.interval_ns
-            if self.interval_ns and not self.counter.absolute
-            else None
-        )
+        if self.counter.absolute or not self.interval_ns:
+            return None
+        return self.value * 1e9 / self.interval_ns
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +70,8 @@ class Reconnected:
 
 @dataclass(frozen=True, slots=True)
 class TimelineData:
+    """Timeline packets, still undecoded, and whose they are."""
+
     source: x.Source
     packets: TimelineRun | TimelineDirectory
 

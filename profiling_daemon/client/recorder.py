@@ -15,11 +15,14 @@ from protocol import extension as x
 from protocol.packets import ActivateTimeline
 
 _FLUSH_SECONDS = 0.5  # what a recorder that is killed loses, at most
-_HURRIED_SECONDS = 3  # how long a recorder that was signalled waits for what the daemon still holds
+_HURRIED_SECONDS = 3  # how long a recorder waits for the daemon's backlog, after a signal
 
 
 class Recorder:
-    """Leaving it without an error marks the file as whole."""
+    """A connection whose whole stream goes to a file.
+
+    Use it with `async with`. Leaving the block without an error marks the file as whole.
+    """
 
     def __init__(
         self, path: Path, force: bool, address: Address | None, tls: Path | None, scope: x.Scope
@@ -31,25 +34,29 @@ class Recorder:
         await self.connection.__aenter__()
         return self
 
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         await self.connection.__aexit__()
         with contextlib.closing(self.writer):
-            if kind is None:
+            if error_type is None:
                 self.writer.finish()
-            elif self.writer.is_draft and not issubclass(
-                kind, CaptureError
-            ):  # which says where the draft is
+            elif self.writer.is_draft and not issubclass(error_type, CaptureError):
+                # After a `CaptureError` the draft stays, since the message says where it is.
                 self.writer.discard()
 
     async def begin(self, patterns: tuple[str, ...], period: float, activate: bool) -> None:
-        """Returns once the daemon has acted on the request. The file is made first, in case it cannot be."""
-        self.writer.flush()
+        """Subscribes to counters and timelines, and returns once the daemon has acted on that.
+
+        With `activate`, timelines are turned on. Without it, those that flow are recorded.
+        """
+        self.writer.flush()  # makes the file, so that a bad path fails before anything is turned on
         self.connection.subscribe(ActivateTimeline() if activate else x.FollowTimelines())
         self.connection.watch(patterns, period)
         await self.connection.ask(x.SyncRequest())
 
     async def replay(self, seconds: float) -> x.ReplayEnd:
-        end = await self.connection.ask(x.ReplayRequest(min(round(seconds * 1e9), 2**63)))
+        """Saves the last `seconds` that the daemon's flight recorder holds."""
+        duration_ns = min(round(seconds * 1e9), 2**63)
+        end = await self.connection.ask(x.ReplayRequest(duration_ns))
         assert isinstance(end, x.ReplayEnd)
         return end
 
@@ -59,16 +66,18 @@ class Recorder:
         on_event: Callable[[StreamEvent], None],
         hurry: asyncio.Event | None = None,
     ) -> None:
-        """Until `stop` is set, and then whatever the daemon still holds for us.
+        """Records until `stop` is set, and then whatever the daemon still holds for us.
 
-        On a slow link that can take minutes. Once `hurry` is set it gets a few seconds, and the rest is a gap.
+        On a slow link that backlog can take minutes. Once `hurry` is set it gets a few seconds,
+        and the rest is a gap.
         """
 
         async def read() -> None:
             async for event in self.connection:
                 on_event(event)
 
-        reading, stopping = asyncio.create_task(read()), asyncio.create_task(stop.wait())
+        reading = asyncio.create_task(read())
+        stopping = asyncio.create_task(stop.wait())
         try:
             while not (reading.done() or stopping.done()):
                 await asyncio.wait(
@@ -77,14 +86,14 @@ class Recorder:
                 self.writer.flush()
             if reading.done():
                 reading.result()
-            await self._drain(hurry or asyncio.Event())
+            await self._take_backlog(hurry or asyncio.Event())
         finally:
             reading.cancel()
             stopping.cancel()
         while self.connection.events:
             on_event(self.connection.events.popleft())
 
-    async def _drain(self, hurry: asyncio.Event) -> None:
+    async def _take_backlog(self, hurry: asyncio.Event) -> None:
         async def sync() -> None:
             with contextlib.suppress(DaemonUnavailableError):  # the file then ends with a gap
                 await self.connection.ask(x.SyncRequest())
