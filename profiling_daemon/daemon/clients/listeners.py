@@ -1,4 +1,4 @@
-"""The sockets that clients connect to."""
+"""Opens the sockets that clients connect to, and accepts their connections."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,6 @@ import ipaddress
 import os
 import socket
 import ssl
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +16,13 @@ from profiling_daemon.daemon import systemd
 from profiling_daemon.daemon.clients.connection import ClientConnection, Shared
 from profiling_daemon.daemon.config import Config
 from profiling_daemon.daemon.logs import log
+from profiling_daemon.daemon.peer import credentials
 from profiling_daemon.errors import ProfilingError
 from profiling_daemon.tcp import keep_alive
 from profiling_daemon.tls import server_context
 
 _RETRY_SECONDS = 0.2
 _SEND_BUFFER_SIZE = 1 << 20  # so that a batch of timeline fits one write
-_CREDENTIALS = struct.Struct("iII")  # the kernel's `ucred`: pid, uid and gid
 
 # Listens on a Unix socket, given its name and its file's mode.
 ListenUnix = Callable[[str, int], socket.socket]
@@ -43,7 +42,7 @@ class Listener:
 
 
 def check_addresses(config: Config) -> None:
-    """Whatever can be refused before anything is bound."""
+    """Raises `ProfilingError` for what can be seen to be wrong before anything is bound."""
     for address in config.runtime_sockets:
         if address.scheme != "unix":
             raise ProfilingError(
@@ -53,7 +52,8 @@ def check_addresses(config: Config) -> None:
             raise ProfilingError(f"{address} cannot be for both runtimes and clients")
     for address in config.listen:
         if address.scheme == "tcp":
-            _require_loopback(address, _resolve(address)[1][0])
+            _family, host = _resolve(address)
+            _require_loopback(address, host)
         elif address.scheme == "tls":
             server_context(config.tls)
 
@@ -62,25 +62,34 @@ def open_listeners(
     config: Config, stack: contextlib.ExitStack, listen_unix: ListenUnix
 ) -> list[Listener]:
     """Takes the sockets that systemd passed, and binds those that the settings name."""
-    listeners = []
-    for sock, name in systemd.passed_sockets():
-        bound = sock.getsockname()
-        if sock.family == socket.AF_UNIX:
-            address = Address("unix", os.fsdecode(bound).replace("\0", "@"))
-        else:
-            address = Address("tls" if name == "tls" else "tcp", *bound[:2])
-        if address.scheme == "tcp":
-            _require_loopback(address, address.location)
-        listeners.append(
-            Listener(sock, address, server_context(config.tls) if address.scheme == "tls" else None)
-        )
-    for address in config.listen or ([] if listeners else [user_address()]):
+    listeners = [_take_over(passed, config) for passed in systemd.passed_sockets()]
+    addresses = list(config.listen)
+    if not addresses and not listeners:
+        addresses.append(user_address())
+    for address in addresses:
         try:
-            listeners.append(_bind(address, config, listen_unix))
+            listener = _bind(address, config, listen_unix)
         except OSError as error:
             raise ProfilingError(_explain_failure(address, error)) from None
-        stack.callback(listeners[-1].close)
+        stack.callback(listener.close)
+        listeners.append(listener)
     return listeners
+
+
+def _take_over(passed: systemd.PassedSocket, config: Config) -> Listener:
+    bound = passed.sock.getsockname()
+    if passed.sock.family == socket.AF_UNIX:
+        address = Address("unix", os.fsdecode(bound).replace("\0", "@"))
+    else:
+        host, port, *_ = bound
+        address = Address("tls" if passed.name == "tls" else "tcp", host, port)
+    if address.scheme == "tcp":
+        _require_loopback(address, address.location)
+    return Listener(passed.sock, address, _tls_for(address, config))
+
+
+def _tls_for(address: Address, config: Config) -> ssl.SSLContext | None:
+    return server_context(config.tls) if address.scheme == "tls" else None
 
 
 def _explain_failure(address: Address, error: OSError) -> str:
@@ -101,20 +110,21 @@ def _bind(address: Address, config: Config, listen_unix: ListenUnix) -> Listener
                     f"{address.path.parent} belongs to another user. Choose a socket with --listen"
                 )
         return Listener(listen_unix(address.unix_name, 0o600), address, None, address.path)
-    family, location = _resolve(address)
-    sock = socket.create_server(location, family=family)
-    bound = Address(address.scheme, address.location, sock.getsockname()[1])
-    return Listener(sock, bound, server_context(config.tls) if address.scheme == "tls" else None)
+    family, host = _resolve(address)
+    sock = socket.create_server((host, address.port), family=family)
+    _host, port, *_ = sock.getsockname()  # the kernel chooses the port if the address has 0
+    bound = Address(address.scheme, address.location, port)
+    return Listener(sock, bound, _tls_for(address, config))
 
 
-def _resolve(address: Address) -> tuple[int, tuple[str, int]]:
+def _resolve(address: Address) -> tuple[int, str]:
+    """Returns the address family and the numeric host. IPv4 is preferred."""
     try:
-        family, *_, location = min(
-            socket.getaddrinfo(address.location, address.port, type=socket.SOCK_STREAM)
-        )
+        choices = socket.getaddrinfo(address.location, address.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise ProfilingError(f"cannot listen for clients on {address}: {error}") from None
-    return family, (str(location[0]), address.port)
+    family, *_, (host, *_) = min(choices)
+    return family, str(host)
 
 
 def _require_loopback(address: Address, host: str) -> None:
@@ -128,6 +138,7 @@ def _require_loopback(address: Address, host: str) -> None:
 
 
 async def accept_clients(shared: Shared, listener: Listener) -> None:
+    """Makes a `ClientConnection` of everyone who connects, until it is cancelled."""
     loop = asyncio.get_running_loop()
     handshakes: dict[asyncio.Task[None], None] = {}
     listener.sock.setblocking(False)
@@ -155,8 +166,7 @@ async def _welcome(
     pid = 0
     uid = None
     if sock.family == socket.AF_UNIX:
-        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        pid, uid, _gid = _CREDENTIALS.unpack(credentials)
+        pid, uid = credentials(sock)
         name = f"pid {pid}, uid {uid}"
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_SIZE)
     else:
