@@ -1,4 +1,17 @@
-"""What changed between two captures, and whether by more than their noise."""
+"""What changed between two captures, and whether by more than their noise.
+
+Two equal runs never give equal times, and no id stays the same from one run to the next. So:
+
+1. Networks are paired by name, or else by their layers' names. Layers are paired by name and
+   backend, and what is left by name alone.
+2. Each side's noise is how far its median wanders within its own run.
+3. A median has changed if it moved by more than three times the two noises together. That is a
+   regression if it also grew past the user's threshold.
+
+For example, a median that goes from 10 ms to 11 ms, with 0.1 ms of noise on each side, is slower:
+the bound is 0.42 ms. With 0.5 ms on each side it is within noise, and at a threshold of 5% the
+comparison is inconclusive.
+"""
 
 import difflib
 import itertools
@@ -7,21 +20,22 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
-from profiling_daemon.analysis.findings import Row
+from profiling_daemon.analysis.model import Layer
 from profiling_daemon.analysis.report import Document
 from profiling_daemon.analysis.statistics import Distribution
-from profiling_daemon.analysis.summary import NetworkSummary, RowSummary, Summary
+from profiling_daemon.analysis.summary import NetworkSummary, Summary, Timings
 
 FEWEST_EXECUTIONS = 5  # fewer say nothing about noise
 _BLOCKS = 8
 _SIGMAS = 3
 _MAD_TO_SIGMA = 1.4826
-_LEAST_IMPACT = (
-    0.02  # of an inference's time; layers of a microsecond differ by half between equal runs
-)
+# A layer must add this share of an inference's time to be a regression. Layers of a microsecond
+# differ by half between equal runs.
+_LEAST_IMPACT = 0.02
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -31,27 +45,36 @@ class _Network:
 
     @property
     def layer_names(self) -> set[str | None]:
-        return {row.name for row in self.summary.layers}
+        return {layer.name for layer in self.summary.layers}
 
 
-def noise(values: Distribution) -> float | None:
-    """How far the median wanders within a run. Neighbouring executions are alike, so it is taken from long blocks."""
+class _Likeness(NamedTuple):
+    """How alike two networks are. The second field only breaks ties."""
+
+    of_names: float  # 0 if nothing suggests that they are the same network
+    of_processes: float
+
+
+def _noise(values: Distribution) -> float | None:
+    """How far the median wanders within a run, or None with too few values.
+
+    Neighbouring executions are alike, so it is taken from the medians of long blocks.
+    """
     if values.count < FEWEST_EXECUTIONS:
         return None
     thinned = np.array(values.thinned)
-    medians = np.array(
-        [np.median(block) for block in np.array_split(thinned, min(_BLOCKS, len(thinned)))]
-    )
+    blocks = np.array_split(thinned, min(_BLOCKS, len(thinned)))
+    medians = np.array([np.median(block) for block in blocks])
+    between_blocks = _MAD_TO_SIGMA * np.median(abs(medians - np.median(medians)))
     low, high = np.percentile(thinned, [25, 75])
-    sampling = (high - low) / math.sqrt(values.count)
-    return float(max(_MAD_TO_SIGMA * np.median(abs(medians - np.median(medians))), sampling))
+    of_sampling = (high - low) / math.sqrt(values.count)
+    return float(max(between_blocks, of_sampling))
 
 
 def compare(old: Summary, new: Summary, threshold: float | None) -> Document:
-    networks = [
-        _compare(before, after, threshold)
-        for before, after in _pair(_networks(old), _networks(new))
-    ]
+    """Builds what `diff --json` prints. `threshold` is a fraction of the old median."""
+    pairs = _pair_networks(_networks(old), _networks(new))
+    networks = [_compare_networks(before, after, threshold) for before, after in pairs]
     rows = [row for network in networks for row in (network["inferences"], *network["layers"])]
     return {
         "regression": any(row["regression"] for row in rows),
@@ -64,111 +87,131 @@ def compare(old: Summary, new: Summary, threshold: float | None) -> Document:
 
 def _networks(summary: Summary) -> list[_Network]:
     return [
-        _Network(r.info.process, network)
-        for r in summary.runtimes.values()
-        for network in r.networks.values()
+        _Network(runtime.info.process, network)
+        for runtime in summary.runtimes.values()
+        for network in runtime.networks.values()
     ]
 
 
-def _likeness(old: _Network, new: _Network) -> tuple[float, ...]:
-    name, names = old.summary.row.network_name, (old.layer_names, new.layer_names)
-    if name != new.summary.row.network_name:
-        return (0,)
-    shared = len(names[0] & names[1]) / max(1, len(names[0] | names[1]))
-    return (name is not None) + shared, difflib.SequenceMatcher(
-        None, old.process, new.process
-    ).ratio()
+def _likeness(old: _Network, new: _Network) -> _Likeness:
+    name = old.summary.network.name
+    if name != new.summary.network.name:
+        return _Likeness(0, -1)
+    old_layers = old.layer_names
+    new_layers = new.layer_names
+    of_names = len(old_layers & new_layers) / max(1, len(old_layers | new_layers))
+    if name is not None:
+        of_names += 1
+    return _Likeness(of_names, difflib.SequenceMatcher(None, old.process, new.process).ratio())
 
 
-def _pair(
+def _pair_networks(
     old: list[_Network], new: list[_Network]
 ) -> Iterator[tuple[_Network | None, _Network | None]]:
-    """GUIDs and pids differ between runs, so networks are matched by name, or else by their layers' names."""
+    """Pairs the most alike first. If each side has one network, the two are paired in any case."""
     partners: dict[_Network, _Network] = {}
     unmatched = dict.fromkeys(old)
-    scored = [(_likeness(*pair), pair) for pair in itertools.product(old, new)]
-    for likeness, (before, after) in sorted(scored, key=lambda item: item[0], reverse=True):
-        if before in unmatched and after not in partners and (likeness[0] or len(scored) == 1):
+    likenesses = {pair: _likeness(*pair) for pair in itertools.product(old, new)}
+    for before, after in sorted(likenesses, key=likenesses.__getitem__, reverse=True):
+        are_free = before in unmatched and after not in partners
+        if are_free and (likenesses[before, after].of_names or len(likenesses) == 1):
             partners[after] = before
             del unmatched[before]
     yield from ((partners.get(after), after) for after in new)
     yield from ((before, None) for before in unmatched)
 
 
-def _named_layers(network: _Network | None) -> list[RowSummary]:
-    """In the order in which they were made. Layers with no name cannot be matched."""
-    layers = network.summary.layers.values() if network else ()
-    named = [layer for layer in layers if layer.row.name is not None]
-    return sorted(named, key=lambda layer: (layer.row.subject, layer.row.backend or ""))
+def _named_layers(layers: dict[Layer, Timings]) -> list[Layer]:
+    """The layers that have a name to be paired by, in the order in which they were made."""
+    named = [layer for layer in layers if layer.name is not None]
+    return sorted(named, key=lambda layer: (layer.order, layer.backend or ""))
 
 
-def _pair_layers(
-    old: list[RowSummary], new: list[RowSummary]
-) -> list[tuple[RowSummary | None, RowSummary | None]]:
-    """By name and backend. What is left is matched by name alone, as a layer that has moved to another backend."""
-    partners: dict[Row, RowSummary] = {}
-    unmatched = {layer.row: layer for layer in new}
+def _pair_layers(old: list[Layer], new: list[Layer]) -> Iterator[tuple[Layer | None, Layer | None]]:
+    """Pairs by name and backend, then by name alone, for a layer that changed its backend."""
+    partners: dict[Layer, Layer] = {}
+    unmatched = dict.fromkeys(new)
     for identity in (attrgetter("name", "backend"), attrgetter("name")):
-        namesakes: defaultdict[object, deque[Row]] = defaultdict(deque)
-        for row in unmatched:
-            namesakes[identity(row)].append(row)
+        candidates: defaultdict[object, deque[Layer]] = defaultdict(deque)
+        for layer in unmatched:
+            candidates[identity(layer)].append(layer)
         for layer in old:
-            if layer.row not in partners and namesakes[identity(layer.row)]:
-                partners[layer.row] = unmatched.pop(namesakes[identity(layer.row)].popleft())
-    return [
-        *((layer, partners.get(layer.row)) for layer in old),
-        *((None, layer) for layer in unmatched.values()),
-    ]
+            if layer not in partners and candidates[identity(layer)]:
+                partners[layer] = candidates[identity(layer)].popleft()
+                del unmatched[partners[layer]]
+    yield from ((layer, partners.get(layer)) for layer in old)
+    yield from ((None, layer) for layer in unmatched)
 
 
-def _compare(old: _Network | None, new: _Network | None, threshold: float | None) -> Document:
+def _compare_networks(
+    old: _Network | None, new: _Network | None, threshold: float | None
+) -> Document:
     either = new or old
     assert either
-    wholes = [network.summary.inferences if network else None for network in (old, new)]
-    inferences = _change(wholes[0], wholes[1], threshold, 0)
+    old_inferences = old.summary.inferences if old else None
+    new_inferences = new.summary.inferences if new else None
+    inferences = _change(old_inferences, new_inferences, threshold, least_ns=0)
+    least_impact_ns = _LEAST_IMPACT * (inferences["old_p50_ns"] or 0)
+    old_layers = old.summary.layers if old else {}
+    new_layers = new.summary.layers if new else {}
     layers = []
-    for before, after in _pair_layers(_named_layers(old), _named_layers(new)):
+    for before, after in _pair_layers(_named_layers(old_layers), _named_layers(new_layers)):
+        old_timings = old_layers[before] if before else None
+        new_timings = new_layers[after] if after else None
+        runs_per_inference = 1.0
+        if new_timings and new_inferences:
+            runs_per_inference = new_timings.durations.count / new_inferences.durations.count
+        change = _change(old_timings, new_timings, threshold, least_impact_ns / runs_per_inference)
+        side_without_it = {"added": old, "removed": new}.get(change["status"])
+        if side_without_it and None in side_without_it.layer_names:
+            change["status"] = "unnamed"
         layer = after or before
         assert layer
-        each = layer.durations.count / wholes[1].durations.count if wholes[1] else 1
-        least = _LEAST_IMPACT * (inferences["old_p50_ns"] or 0) / each
-        change = _change(before, after, threshold, least)
-        lacking = {"added": old, "removed": new}.get(change["status"])
-        if lacking and None in lacking.layer_names:
-            change["status"] = "unnamed"
-        backends = {
-            "backend": layer.row.backend,
-            "old_backend": before.row.backend if before else None,
-        }
-        layers.append({"name": layer.row.name, **backends, **change})
+        layers.append(
+            {
+                "name": layer.name,
+                "backend": layer.backend,
+                "old_backend": before.backend if before else None,
+                **change,
+            }
+        )
     layers.sort(key=lambda row: -abs((row["new_p50_ns"] or 0) - (row["old_p50_ns"] or 0)))
-    title = either.summary.row.network_title
+    title = either.summary.network.title
     return {"process": either.process, "title": title, "inferences": inferences, "layers": layers}
 
 
 def _change(
-    old: RowSummary | None, new: RowSummary | None, threshold: float | None, least_ns: float
+    old: Timings | None, new: Timings | None, threshold: float | None, least_ns: float
 ) -> Document:
-    before, after = (row.durations.percentile(50) if row else None for row in (old, new))
+    """Judges one median. Growth of up to `least_ns` is never held against it."""
     result: Document = {
-        "status": "added" if old is None else "removed" if new is None else "unjudged",
+        "status": "unjudged",
         "old_count": old.durations.count if old else 0,
         "new_count": new.durations.count if new else 0,
-        "old_p50_ns": before,
-        "new_p50_ns": after,
-        "change": after / before - 1 if before and after is not None else None,
+        "old_p50_ns": old.durations.percentile(50) if old else None,
+        "new_p50_ns": new.durations.percentile(50) if new else None,
+        "change": None,
         "noise_ns": None,
         "regression": False,
         "inconclusive": False,
     }
-    if before is None or after is None:
-        return result
-    spreads = [spread for row in (old, new) if row and (spread := noise(row.durations)) is not None]
-    if len(spreads) == 2:
-        result["noise_ns"] = bound = round(_SIGMAS * math.hypot(*spreads))
-        result["status"] = (
-            "same" if abs(after - before) <= bound else "slower" if after > before else "faster"
-        )
-    if threshold is not None and after - before > max(threshold * before, least_ns):
-        result["regression" if result["status"] == "slower" else "inconclusive"] = True
+    if old is None:
+        return result | {"status": "added"}
+    if new is None:
+        return result | {"status": "removed"}
+    old_ns = result["old_p50_ns"]
+    growth_ns = result["new_p50_ns"] - old_ns
+    if old_ns:
+        result["change"] = result["new_p50_ns"] / old_ns - 1
+    old_noise = _noise(old.durations)
+    new_noise = _noise(new.durations)
+    if old_noise is not None and new_noise is not None:
+        result["noise_ns"] = round(_SIGMAS * math.hypot(old_noise, new_noise))
+        if abs(growth_ns) <= result["noise_ns"]:
+            result["status"] = "same"
+        else:
+            result["status"] = "slower" if growth_ns > 0 else "faster"
+    if threshold is not None and growth_ns > max(threshold * old_ns, least_ns):
+        result["regression"] = result["status"] == "slower"
+        result["inconclusive"] = not result["regression"]
     return result

@@ -1,11 +1,16 @@
-"""Keeps the time in which a timeline went unseen out of the rate of its inferences."""
+"""Keeps the time in which a timeline went unseen out of the rate of its inferences.
+
+A program runs 100 inferences a second for 10 s, and 4 s of its timeline are lost. 600 inferences
+in 10 s would read as 60 a second. So a rate is taken as the number of steps from one start to the
+next, over their length, and a step that crosses a lost stretch is left out of both. Such a step
+consists of the stretch and of the inference before it.
+"""
 
 from collections.abc import Iterable
 
 import numpy as np
 
-from profiling_daemon.analysis.findings import Stretch
-from profiling_daemon.analysis.pipe.columns import Ints
+from profiling_daemon.analysis.model import Ints, Stretch
 
 _MAX_STRETCHES = 1 << 20
 
@@ -18,20 +23,16 @@ class LostTime:
         self._overflowed = False
 
     def add(self, stretches: Iterable[Stretch]) -> None:
-        self._overflowed = self._overflowed or len(self._stretches) > _MAX_STRETCHES
-        if not self._overflowed:
-            self._stretches = np.concatenate(
-                [self._stretches, np.array(list(stretches), np.int64).reshape(-1, 2)]
-            )
+        if len(self._stretches) > _MAX_STRETCHES:
+            self._overflowed = True
+        else:
+            added = np.array(list(stretches), np.int64).reshape(-1, 2)
+            self._stretches = np.concatenate([self._stretches, added])
 
     def rate(
         self, count: int, first_start: int, last_start: int, mean_duration: float
     ) -> float | None:
-        """Inferences a second while the timeline was seen, or None if too little of it was.
-
-        A rate is the number of steps from one start to the next, over their length. A step that crosses a stretch
-        is left out of both. It consists of the stretch and of the inference before it.
-        """
+        """Inferences a second while the timeline was seen, or None if too little of it was."""
         if self._overflowed:
             return None
         places, lost_ns = self._within(first_start, last_start)
@@ -40,10 +41,12 @@ class LostTime:
         return steps * 1e9 / seen_ns if steps > 0 and seen_ns > 0 else None
 
     def _within(self, start: int, end: int) -> tuple[int, int]:
-        """How many separate stretches lie between two times, and their length. Overlapping ones count once."""
-        clipped = self._stretches.clip(start, end)
-        clipped = clipped[clipped[:, 0] < clipped[:, 1]]
-        starts, ends = clipped[np.argsort(clipped[:, 0])].T
-        reached = np.maximum.accumulate(np.append(start - 1, ends))[:-1]
-        lengths = np.maximum(ends - np.maximum(starts, reached), 0)
-        return int(np.count_nonzero(starts > reached)), int(lengths.sum())
+        """The number and total length of the stretches between two times. Overlaps count once."""
+        starts, ends = self._stretches.clip(start, end).T
+        inside = np.flatnonzero(starts < ends)
+        in_order = inside[np.argsort(starts[inside])]
+        starts = starts[in_order]
+        ends = ends[in_order]
+        earlier_ones_reach = np.maximum.accumulate(np.append(start - 1, ends))[:-1]
+        new_lengths = np.maximum(ends - np.maximum(starts, earlier_ones_reach), 0)
+        return int(np.count_nonzero(starts > earlier_ones_reach)), int(new_lengths.sum())

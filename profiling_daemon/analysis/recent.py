@@ -1,106 +1,152 @@
-"""The last few seconds of every runtime and of the machine, for a live view."""
+"""The last few seconds of every runtime and of the machine, for a live view.
+
+Executions are kept as they arrive, in batches, and each tick drops the batches that have left the
+window. Only their times are kept. Attributes are not, so request ids take no memory here.
+"""
 
 import math
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from profiling_daemon.analysis.findings import Kind, Loss, Outage, Row, Spans, Stretch
 from profiling_daemon.analysis.lost_time import LostTime
-from profiling_daemon.analysis.pipe import asynchronous
-from profiling_daemon.analysis.pipe.analyzer import Analyzer, Finding
-from profiling_daemon.analysis.pipe.columns import Ints
+from profiling_daemon.analysis.model import (
+    Executions,
+    Finding,
+    Ints,
+    Kind,
+    Loss,
+    Outage,
+    Stretch,
+    Subject,
+)
+from profiling_daemon.analysis.reading import LiveReader
 from profiling_daemon.client.events import Counter, Sample, StreamEvent, TimelineData
 from protocol.extension import RuntimeInfo, RuntimeLeft
 
 WINDOW_SECONDS = 5
 _HISTORY = 240  # points of each of the machine's series
 
+# The runtimes' counters that are shown, by category and name.
+_CPU_TIME = ("process", "CPU time")
+_RESIDENT_MEMORY = ("process", "Resident memory")
+_INFERENCES_RUN = ("ArmNN_Runtime", "Inferences run")
 
-@dataclass(frozen=True, slots=True)
-class RowFigures:
-    row: Row
-    count: int
-    own_ns: int
+
+class Latency(NamedTuple):
     p50_ns: int
     p99_ns: int
 
 
 @dataclass(frozen=True, slots=True)
+class SubjectFigures:
+    """One subject's executions within the window."""
+
+    subject: Subject
+    count: int
+    own_ns: int
+    latency: Latency
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
-    """Executions of one row that arrived together."""
+    """Executions of one subject that arrived together."""
 
     arrival: float
-    row: Row
+    subject: Subject
     durations: Ints
     own_ns: int
     first_start: int
     last_start: int
 
 
+class _RecentOutage(NamedTuple):
+    arrival: float
+    stretches: list[Stretch]
+
+
 @dataclass(slots=True)
 class RecentRuntime:
-    """A figure is None while it is not known."""
+    """One runtime within the window. A figure is None while it is not known."""
 
     info: RuntimeInfo
     cpu: float | None = None  # as a share of one core
     memory: float | None = None
-    counted_rate: float | None = None  # by Arm NN's own counter
+    counted_rate: float | None = None  # of inferences, by the runtime's own counter
     gaps: int = 0
-    flowing_since: float | None = None
-    covered_seconds: float = 0
-    asynchronous: bool = False  # it runs inferences that Arm NN neither times nor counts
+    flowing_since: float | None = None  # when its timeline began to arrive
+    covered_seconds: float = 0  # how much of the window its timeline covers
+    has_untimed_inferences: bool = False
     batches: deque[Batch] = field(default_factory=deque)
-    outages: deque[tuple[float, list[Stretch]]] = field(default_factory=deque)  # with their arrival
-    suspected: list[Stretch] = field(default_factory=list)
+    outages: deque[_RecentOutage] = field(default_factory=deque)
+    suspected: list[Stretch] = field(default_factory=list)  # outages that may yet be filled
 
     @property
     def rate(self) -> float | None:
         """Inferences a second. Time in which the timeline was lost does not count."""
-        if self.asynchronous:
+        if self.has_untimed_inferences:
             return None
         if not self.info.timeline:
             return self.counted_rate
         if not self.covered_seconds:
             return None
-        batches = [batch for batch in self.batches if batch.row.kind is Kind.INFERENCE]
+        batches = self._inference_batches()
         count = sum(len(batch.durations) for batch in batches)
-        stretches = self.suspected + [
-            stretch for _, stretches in self.outages for stretch in stretches
-        ]
         if not count:
             return None if self.outages else 0
+        stretches = list(self.suspected)
+        for outage in self.outages:
+            stretches += outage.stretches
         last_start = max(batch.last_start for batch in batches)
-        if all(end < last_start - self.covered_seconds * 1e9 for _, end in stretches):
+        window_start = last_start - self.covered_seconds * 1e9
+        if all(end < window_start for _, end in stretches):
             return count / self.covered_seconds
         lost_time = LostTime()
         lost_time.add(stretches)
+        first_start = min(batch.first_start for batch in batches)
         mean_duration = sum(int(batch.durations.sum()) for batch in batches) / count
-        return lost_time.rate(
-            count, min(batch.first_start for batch in batches), last_start, mean_duration
-        )
+        return lost_time.rate(count, first_start, last_start, mean_duration)
 
     @property
-    def latency(self) -> tuple[int, int] | None:
-        """p50 and p99, over all its networks."""
-        return _percentiles(latencies) if (latencies := self._latencies()) else None
+    def latency(self) -> Latency | None:
+        """The latency of inferences, over all its networks."""
+        batches = self._inference_batches()
+        return _latency(batches) if batches else None
 
-    def rows(self) -> list[RowFigures]:
-        """The slowest first, by the time spent in each and in nothing nested in it."""
-        durations: defaultdict[Row, list[Ints]] = defaultdict(list)
-        own: defaultdict[Row, int] = defaultdict(int)
+    def subjects(self) -> list[SubjectFigures]:
+        """Each subject's figures, the one with the most time of its own first."""
+        batches_of: defaultdict[Subject, list[Batch]] = defaultdict(list)
         for batch in self.batches:
-            durations[batch.row].append(batch.durations)
-            own[batch.row] += batch.own_ns
+            batches_of[batch.subject].append(batch)
         figures = [
-            RowFigures(r, sum(map(len, parts)), own[r], *_percentiles(parts))
-            for r, parts in durations.items()
+            SubjectFigures(
+                subject,
+                count=sum(len(batch.durations) for batch in batches),
+                own_ns=sum(batch.own_ns for batch in batches),
+                latency=_latency(batches),
+            )
+            for subject, batches in batches_of.items()
         ]
         return sorted(figures, key=lambda figure: -figure.own_ns)
 
-    def _latencies(self) -> list[Ints]:
-        return [batch.durations for batch in self.batches if batch.row.kind is Kind.INFERENCE]
+    def add_executions(self, executions: Executions, now: float) -> None:
+        for subject, part in executions.groups():
+            if subject.kind is not Kind.INSTANT:
+                starts = executions.start[part]
+                batch = Batch(
+                    now,
+                    subject,
+                    executions.duration[part],
+                    own_ns=int(executions.own[part].sum()),
+                    first_start=int(starts.min()),
+                    last_start=int(starts.max()),
+                )
+                self.batches.append(batch)
+
+    def _inference_batches(self) -> list[Batch]:
+        return [batch for batch in self.batches if batch.subject.kind is Kind.INFERENCE]
 
 
 @dataclass(slots=True)
@@ -113,25 +159,26 @@ class Trend:
 
 
 class Recent:
-    """Times are in seconds, on any steady clock."""
+    """Keeps the window up to date. Every `now` is in seconds, on any steady clock."""
 
     def __init__(self, now: float) -> None:
         self.runtimes: dict[int, RecentRuntime] = {}
         self.trends: dict[tuple[str, str, str | None], Trend] = {}
         self.gaps = 0
         self.last_loss: Loss | None = None
-        self._analyzer = Analyzer()
+        self._reader = LiveReader()
         self._ticks = deque([now])
 
     def feed(self, event: StreamEvent, now: float) -> None:
-        if isinstance(event, TimelineData) and (runtime := self.runtimes.get(event.source.runtime)):
+        if isinstance(event, TimelineData) and event.source.runtime in self.runtimes:
+            runtime = self.runtimes[event.source.runtime]
             runtime.flowing_since = runtime.flowing_since or now
-        for finding in self._analyzer.feed(event):
+        for finding in self._reader.feed(event):
             self._add(finding, now)
 
     def tick(self, now: float) -> None:
-        """Brings every figure up to date. The window starts at an earlier tick, so that it holds whole batches."""
-        for finding in self._analyzer.catch_up(now):
+        """Moves the window on. It starts at an earlier tick, so that it holds whole batches."""
+        for finding in self._reader.catch_up(now):
             self._add(finding, now)
         while len(self._ticks) > 1 and now - self._ticks[1] >= WINDOW_SECONDS:
             self._ticks.popleft()
@@ -140,7 +187,7 @@ class Recent:
         for runtime in self.runtimes.values():
             while runtime.batches and runtime.batches[0].arrival <= start:
                 runtime.batches.popleft()
-            while runtime.outages and runtime.outages[0][0] <= start:
+            while runtime.outages and runtime.outages[0].arrival <= start:
                 runtime.outages.popleft()
             runtime.covered_seconds = now - max(start, runtime.flowing_since or now)
         for trend in self.trends.values():
@@ -152,49 +199,57 @@ class Recent:
         match finding:
             case Sample():
                 self._add_sample(finding)
-            case Spans(info) if runtime := self.runtimes.get(info.id):
-                for row, part in finding.groups():
-                    if row.kind is not Kind.INSTANT:
-                        starts = finding.start[part]
-                        figures = int(finding.own[part].sum()), int(starts.min()), int(starts.max())
-                        runtime.batches.append(Batch(now, row, finding.duration[part], *figures))
-            case Outage(info, stretches) if runtime := self.runtimes.get(info.id):
+            case Executions(runtime=info) if info.id in self.runtimes:
+                self.runtimes[info.id].add_executions(finding, now)
+            case Outage(runtime=info) if info.id in self.runtimes:
                 if finding.suspected:
-                    runtime.suspected = stretches
+                    self.runtimes[info.id].suspected = finding.stretches
                 else:
-                    runtime.outages.append((now, stretches))
+                    self.runtimes[info.id].outages.append(_RecentOutage(now, finding.stretches))
             case RuntimeInfo():
-                runtime = self.runtimes.setdefault(finding.id, RecentRuntime(finding))
-                if finding.timeline != runtime.info.timeline:
-                    runtime.flowing_since = runtime.counted_rate = None
-                    runtime.batches.clear()
-                runtime.info = finding
+                self._add_runtime(finding)
             case RuntimeLeft():
                 self.runtimes.pop(finding.id, None)
-            case Loss(_, _, info, times):
-                self.gaps, self.last_loss = self.gaps + len(times), finding
-                if info and info.id in self.runtimes:
-                    self.runtimes[info.id].gaps += len(times)
-                    self.runtimes[info.id].asynchronous |= finding.cause == asynchronous.CAUSE
+            case Loss():
+                self._add_loss(finding)
+
+    def _add_runtime(self, info: RuntimeInfo) -> None:
+        runtime = self.runtimes.setdefault(info.id, RecentRuntime(info))
+        if info.timeline != runtime.info.timeline:
+            runtime.flowing_since = None
+            runtime.counted_rate = None
+            runtime.batches.clear()
+        runtime.info = info
+
+    def _add_loss(self, loss: Loss) -> None:
+        self.gaps += len(loss.times)
+        self.last_loss = loss
+        if loss.runtime and loss.runtime.id in self.runtimes:
+            runtime = self.runtimes[loss.runtime.id]
+            runtime.gaps += len(loss.times)
+            if loss.untimed:
+                runtime.has_untimed_inferences = True
 
     def _add_sample(self, sample: Sample) -> None:
         counter = sample.counter
         level = sample.value if counter.absolute else sample.rate
         if counter.runtime_id is None:
             if level is not None:
-                key = counter.category, counter.name, counter.device
+                key = (counter.category, counter.name, counter.device)
                 self.trends.setdefault(key, Trend(counter)).cores[counter] = level
-        elif runtime := self.runtimes.get(counter.runtime_id):
-            match counter.category.removeprefix(f"{runtime.info.name}_"), counter.name:
-                case "process", "CPU time":
-                    runtime.cpu = level
-                case "process", "Resident memory":
-                    runtime.memory = level
-                case "ArmNN_Runtime", "Inferences run":
-                    runtime.counted_rate = level
+        elif counter.runtime_id in self.runtimes:
+            runtime = self.runtimes[counter.runtime_id]
+            which = (counter.category.removeprefix(f"{runtime.info.name}_"), counter.name)
+            if which == _CPU_TIME:
+                runtime.cpu = level
+            elif which == _RESIDENT_MEMORY:
+                runtime.memory = level
+            elif which == _INFERENCES_RUN:
+                runtime.counted_rate = level
 
 
-def _percentiles(parts: list[Ints]) -> tuple[int, int]:
-    """By nearest rank, as in the report."""
-    p50, p99 = np.percentile(np.concatenate(parts), [50, 99], method="inverted_cdf").tolist()
-    return p50, p99
+def _latency(batches: list[Batch]) -> Latency:
+    """Percentiles by nearest rank, as in the report."""
+    durations = np.concatenate([batch.durations for batch in batches])
+    p50_ns, p99_ns = np.percentile(durations, [50, 99], method="inverted_cdf").tolist()
+    return Latency(p50_ns, p99_ns)

@@ -1,230 +1,252 @@
-"""The report as a document: what `report --json` prints, and what every other form of it is drawn from."""
+"""The report as a document: what `report --json` prints, and its other forms are drawn from."""
 
 import datetime
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from profiling_daemon.analysis.counter_summary import CounterSummary
-from profiling_daemon.analysis.findings import Culprit
 from profiling_daemon.analysis.lost_time import LostTime
-from profiling_daemon.analysis.pipe import asynchronous
-from profiling_daemon.analysis.pipe.analyzer import Analyzer
-from profiling_daemon.analysis.pipe.columns import NONE, unsigned
+from profiling_daemon.analysis.model import Culprit, Entity, Layer, Topic, ValueType, backend_of
+from profiling_daemon.analysis.reading import read_file
 from profiling_daemon.analysis.statistics import Distribution
 from profiling_daemon.analysis.summary import (
     LossSummary,
     NetworkSummary,
-    RowSummary,
     RuntimeSummary,
     Summary,
+    Timings,
 )
-from profiling_daemon.client.capture import Progress, read_events
+from profiling_daemon.client.capture import Progress
 from profiling_daemon.quantities import format_size, plural
-from protocol.timeline import CLOCK_READINGS
 
 Document = dict[str, Any]
+_Listed = TypeVar("_Listed", Layer, Entity)
 
 NO_TIMELINE = (
-    "This capture has no timeline. Get one with `profiling-daemon run -- PROGRAM` or `record --timeline`, "
-    "or set m_TimelineEnabled in the program."
+    "This capture has no timeline. Get one with `profiling-daemon run -- PROGRAM` or "
+    "`record --timeline`, or set m_TimelineEnabled in the program."
 )
-_UNKNOWN_LAYERS = (
-    "some layers have no name, because their declarations were lost, cut short or never sent. Arm NN sends them all "
-    "only if the program sets m_TimelineEnabled and starts after the daemon."
-)
-_LATE = (
-    "its timeline was turned on after a network had loaded, so the first inferences may be missing. "
-    "m_TimelineEnabled records them all."
-)
-_SHARED = "it numbers its records along with another runtime, so its drops show only while both send a timeline."
+_PERCENTILES = {"min_ns": 0, "p50_ns": 50, "p99_ns": 99, "max_ns": 100}
 
 
 def summarize(path: Path, progress: Progress = lambda _: None) -> Summary:
-    return Summary(Analyzer().read(read_events(path, progress)))
+    """Reads a capture and adds it up."""
+    return Summary(read_file(path, progress))
 
 
 def document(summary: Summary) -> Document:
-    runtimes = [_runtime(runtime, summary) for runtime in summary.runtimes.values()]
-    start, end, clock = summary.start_ns, summary.end_ns, summary.clock
-    started = None
-    if (
-        clock
-        and start is not None
-        and 0 < (unix_ns := start - clock.monotonic_ns + clock.unix_ns) < 1 << 63
-    ):
-        started = datetime.datetime.fromtimestamp(unix_ns / 1e9, datetime.UTC).isoformat(
-            timespec="milliseconds"
-        )
+    """Builds the report. Its keys are public, so a released one keeps its name and meaning."""
+    duration_ns = 0
+    if summary.start_ns is not None and summary.end_ns is not None:
+        duration_ns = summary.end_ns - summary.start_ns
     return {
         "complete": not summary.losses,
-        "started": started,
-        "duration_ns": 0 if start is None or end is None else end - start,
+        "started": _started(summary),
+        "duration_ns": duration_ns,
         "losses": [_loss(loss, summary) for loss in summary.losses.values()],
-        "notes": _notes(summary, runtimes),
-        "runtimes": runtimes,
+        "notes": _notes(summary),
+        "runtimes": [_runtime(runtime, summary) for runtime in summary.runtimes.values()],
         "counters": [_counter(counter) for counter in _by_category(summary)],
     }
 
 
-def by_total(rows: list[RowSummary]) -> list[RowSummary]:
-    def rank(summary: RowSummary) -> tuple[int, str, str, int]:
-        row = summary.row
-        return -summary.durations.total, row.name or "", row.backend or "", row.subject
+def why_empty(summary: Summary) -> str:
+    """Explains a capture in which no inference finished."""
+    if any(loss.culprit is Culprit.FILE for loss in summary.losses.values()):
+        return "No inference comes before the damage in this file."
+    if any(runtime.untimed_inferences for runtime in summary.runtimes.values()):
+        return "Its inferences were asynchronous, so none could be timed."
+    if any(runtime.end.records for runtime in summary.runtimes.values()):
+        return "A timeline was on, but nothing finished in this capture."
+    return NO_TIMELINE
 
-    return sorted(rows, key=rank)
+
+def _started(summary: Summary) -> str | None:
+    """The date and time at which the capture starts, if it has a clock that tells."""
+    if summary.clock is None or summary.start_ns is None:
+        return None
+    unix_ns = summary.start_ns - summary.clock.monotonic_ns + summary.clock.unix_ns
+    if not 0 < unix_ns < 1 << 63:
+        return None
+    moment = datetime.datetime.fromtimestamp(unix_ns / 1e9, datetime.UTC)
+    return moment.isoformat(timespec="milliseconds")
+
+
+def _by_total(timings: dict[_Listed, Timings]) -> list[tuple[_Listed, Timings]]:
+    """The one that took longest first."""
+
+    def rank(subject: _Listed) -> tuple[int, str, str, int]:
+        total_ns = timings[subject].durations.total
+        return -total_ns, subject.name or "", backend_of(subject) or "", subject.order
+
+    return [(subject, timings[subject]) for subject in sorted(timings, key=rank)]
 
 
 def _by_category(summary: Summary) -> list[CounterSummary]:
     groups: dict[str, list[CounterSummary]] = {}
-    for counter, each in summary.counters.items():
-        groups.setdefault(counter.category, []).append(each)
-    return [each for group in groups.values() for each in group]
+    for counter, counter_summary in summary.counters.items():
+        groups.setdefault(counter.category, []).append(counter_summary)
+    return [counter_summary for group in groups.values() for counter_summary in group]
 
 
 def _figures(values: Distribution) -> Document:
-    """With no values, totals are 0 and the rest is null."""
-    percentiles = {"min_ns": 0, "p50_ns": 50, "p99_ns": 99, "max_ns": 100}
-    return {
-        "count": values.count,
-        "total_ns": values.total,
-        "mean_ns": (2 * values.total + values.count) // (2 * values.count)
-        if values.count
-        else None,
-        **{
-            key: values.percentile(percent) if values.count else None
-            for key, percent in percentiles.items()
-        },
-    }
+    """Count, total, mean and percentiles. With no values, totals are 0 and the rest is null."""
+    if not values.count:
+        return {"count": 0, "total_ns": 0, "mean_ns": None, **dict.fromkeys(_PERCENTILES)}
+    # Rounded in whole numbers, since a float would lose digits.
+    mean_ns = (2 * values.total + values.count) // (2 * values.count)
+    percentiles = {key: values.percentile(percent) for key, percent in _PERCENTILES.items()}
+    return {"count": values.count, "total_ns": values.total, "mean_ns": mean_ns, **percentiles}
 
 
-def _measurements(row: RowSummary | None) -> list[Document]:
-    """Moments have no total or mean."""
-    return [
-        {
-            "name": name,
-            **_figures(values),
-            **({"total_ns": None, "mean_ns": None} if name.endswith(CLOCK_READINGS) else {}),
-        }
-        for name, values in (sorted(row.measurements.items()) if row else ())
-    ]
+def _measurements(timings: Timings) -> list[Document]:
+    documents = []
+    for attribute in sorted(timings.measurements, key=lambda attribute: attribute.name):
+        figures = _figures(timings.measurements[attribute])
+        if attribute.type is ValueType.MOMENT:
+            figures.update(total_ns=None, mean_ns=None)
+        documents.append({"name": attribute.name, **figures})
+    return documents
 
 
 def _runtime(runtime: RuntimeSummary, summary: Summary) -> Document:
     info = runtime.info
-    last = max(
-        (network.last for network in runtime.networks.values() if network.last), default=None
-    )
+    networks = runtime.networks.values()
+    last = max((network.last for network in networks if network.last), default=None)
+    last_inference = None
+    if last:
+        last_inference = {
+            "end_ns": last.end_ns,
+            "duration_ns": last.duration_ns,
+            "age_ns": (summary.end_ns or 0) - last.end_ns,
+        }
     return {
         "pid": info.pid,
         "process": info.process,
         "name": info.name,
         "software": info.software,
-        "last_inference": last
-        and {"end_ns": last[0], "duration_ns": last[1], "age_ns": (summary.end_ns or 0) - last[0]},
-        "unfinished": dict(zip(("inferences", "layers"), runtime.unfinished, strict=True)),
-        "networks": [_network(network, runtime.lost_time) for network in runtime.networks.values()],
+        "timeline_recorded": bool(runtime.end.records or runtime.networks or runtime.entities),
+        "last_inference": last_inference,
+        "unfinished": {
+            "inferences": runtime.end.unfinished_inferences,
+            "layers": runtime.end.unfinished_layers,
+        },
+        "untimed_inferences": runtime.untimed_inferences,
+        "networks": [_network(network, runtime.lost_time) for network in networks],
         "entities": [
-            {"name": entity.row.name, "kind": entity.row.kind, **_figures(entity.durations)}
-            for entity in by_total(list(runtime.entities.values()))
+            {"name": entity.name, "kind": entity.kind, **_figures(timings.durations)}
+            for entity, timings in _by_total(runtime.entities)
         ],
     }
 
 
-def _network(network: NetworkSummary, lost_time: LostTime) -> Document:
-    latencies = network.inferences.durations if network.inferences else Distribution()
-    first = network.first
+def _network(summary: NetworkSummary, lost_time: LostTime) -> Document:
+    inferences = summary.inferences or Timings()
+    latencies = inferences.durations
     rate = None
-    if first and network.last_start:
-        rate = lost_time.rate(
-            latencies.count, first[0], network.last_start, latencies.total / latencies.count
-        )
-    whole = network.between.total + sum(layer.own_ns for layer in network.layers.values())
+    if summary.first and summary.last_start_ns:
+        mean_ns = latencies.total / latencies.count
+        first_start_ns = summary.first.start_ns
+        rate = lost_time.rate(latencies.count, first_start_ns, summary.last_start_ns, mean_ns)
+    between = summary.between_layers
+    whole_ns = between.total + sum(timings.own_ns for timings in summary.layers.values())
+
+    def share(part_ns: int) -> float:
+        return part_ns / whole_ns if whole_ns else 0
+
     return {
-        "id": None if network.guid == NONE else str(unsigned(network.guid)),
-        "name": network.row.network_name,
-        "title": network.row.network_title,
+        "id": summary.network.id,
+        "name": summary.network.name,
+        "title": summary.network.title,
         "inferences": {
             **_figures(latencies),
-            "first_ns": first and first[1],
+            "first_ns": summary.first.duration_ns if summary.first else None,
             "rate_per_s": rate,
-            "measurements": _measurements(network.inferences),
+            "measurements": _measurements(inferences),
         },
-        "between_layers": {
-            **_figures(network.between),
-            "share": network.between.total / whole if whole else 0,
-        },
+        "between_layers": {**_figures(between), "share": share(between.total)},
         "layers": [
             {
-                "name": layer.row.name,
-                "backend": layer.row.backend,
-                **_figures(layer.durations),
-                "self_ns": layer.own_ns,
-                "share": layer.own_ns / whole if whole else 0,
-                "measurements": _measurements(layer),
+                "name": layer.name,
+                "type": layer.type,
+                "parent": layer.parent.name if layer.parent else None,
+                "backend": layer.backend,
+                **_figures(timings.durations),
+                "self_ns": timings.own_ns,
+                "share": share(timings.own_ns),
+                "measurements": _measurements(timings),
             }
-            for layer in by_total(list(network.layers.values()))
+            for layer, timings in _by_total(summary.layers)
         ],
     }
 
 
 def _counter(summary: CounterSummary) -> Document:
     counter = summary.counter
-    figures = {"mean": summary.mean, "min": summary.least, "max": summary.greatest}
     if counter.absolute:
-        figures["last"] = summary.last
+        figures = {
+            "mean": summary.mean,
+            "min": summary.least,
+            "max": summary.greatest,
+            "last": summary.last,
+        }
     else:
-        totals = {
+        figures = {
             "total": summary.earlier + summary.in_capture,
             "total_in_capture": summary.in_capture,
+            "mean_per_s": summary.mean,
+            "min_per_s": summary.least,
+            "max_per_s": summary.greatest,
+            "counted_ns": summary.counted_ns,
         }
-        figures = totals | {f"{key}_per_s": value for key, value in figures.items()}
-        figures["counted_ns"] = summary.counted_ns
     finite = {key: value if math.isfinite(value) else None for key, value in figures.items()}
     return {**counter.describe(), "title": counter.title, "samples": summary.samples, **finite}
 
 
 def _loss(loss: LossSummary, summary: Summary) -> Document:
-    amounts = [format_size(loss.bytes)] if loss.bytes else []
-    amounts += [
-        plural(n, noun) for n, noun in ((loss.packets, "packet"), (loss.spans, "span")) if n
-    ]
-    if loss.records and loss.runtime:
-        amounts.append(plural(loss.records, "record"))
-        if not (runtime := summary.runtimes[loss.runtime.id]).shared_guids:
-            amounts.append(f"{loss.records / (loss.records + runtime.records):.2%} of its timeline")
-    if loss.places > 1 and loss.culprit is not Culprit.FILE:
-        amounts.append(f"in {loss.places:,} places")
-    message = (f"{loss.runtime.name}: " if loss.runtime else "") + loss.cause
+    message = f"{loss.runtime.name}: {loss.cause}" if loss.runtime else loss.cause
+    amounts = _amounts(loss, summary)
+    if amounts:
+        message += f" ({', '.join(amounts)})"
     return {
         "source": loss.culprit,
-        "runtime": loss.runtime and loss.runtime.name,
-        "message": f"{message} ({', '.join(amounts)})" if amounts else message,
+        "runtime": loss.runtime.name if loss.runtime else None,
+        "message": message,
         "places": loss.places,
-        **{key: getattr(loss, key) or None for key in ("bytes", "packets", "records", "spans")},
+        "bytes": loss.bytes or None,
+        "packets": loss.packets or None,
+        "records": loss.records or None,
+        "spans": loss.spans or None,
     }
 
 
-def _notes(summary: Summary, runtimes: list[Document]) -> list[str]:
+def _amounts(loss: LossSummary, summary: Summary) -> list[str]:
+    """Says how much was lost, in each unit that is known."""
+    amounts = []
+    if loss.bytes:
+        amounts.append(format_size(loss.bytes))
+    if loss.packets:
+        amounts.append(plural(loss.packets, "packet"))
+    if loss.spans:
+        amounts.append(plural(loss.spans, "span"))
+    if loss.records and loss.runtime:
+        amounts.append(plural(loss.records, "record"))
+        end = summary.runtimes[loss.runtime.id].end
+        if not end.shares_losses:
+            amounts.append(f"{loss.records / (loss.records + end.records):.2%} of its timeline")
+    if loss.places > 1 and loss.culprit is not Culprit.FILE:
+        amounts.append(f"in {loss.places:,} places")
+    return amounts
+
+
+def _notes(summary: Summary) -> list[str]:
     notes = [f"{refusal.backend}: {refusal.reason}." for refusal in summary.refusals]
-    for runtime, source in zip(runtimes, summary.runtimes.values(), strict=True):
-        if any(
-            layer["name"] is None for network in runtime["networks"] for layer in network["layers"]
-        ):
-            notes.append(f"{runtime['name']}: {_UNKNOWN_LAYERS}")
-        elif source.activated_late and not source.older_than_capture:
-            notes.append(f"{runtime['name']}: {_LATE}")
-        if source.shared_guids and source.records:
-            notes.append(f"{runtime['name']}: {_SHARED}")
+    for runtime in summary.runtimes.values():
+        for note in runtime.end.notes:
+            goes_without_saying = note.topic is Topic.LATE_START and runtime.older_than_capture
+            if not goes_without_saying:
+                notes.append(f"{runtime.info.name}: {note.text}")
     if not any(runtime.networks or runtime.entities for runtime in summary.runtimes.values()):
         notes.append(why_empty(summary))
     return notes
-
-
-def why_empty(summary: Summary) -> str:
-    if any(loss.culprit is Culprit.FILE for loss in summary.losses.values()):
-        return "No inference comes before the damage in this file."
-    if any(loss.cause == asynchronous.CAUSE for loss in summary.losses.values()):
-        return "Its inferences were asynchronous, so none could be timed."
-    flowed = any(runtime.records for runtime in summary.runtimes.values())
-    return "A timeline was on, but nothing finished in this capture." if flowed else NO_TIMELINE

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from profiling_daemon.analysis.pipe.columns import Ints
+from profiling_daemon.analysis.model import Ints
 
 _EXACT_VALUES = 1 << 17
 _KEPT_BITS = 11

@@ -1,59 +1,126 @@
-"""Adds a capture's findings up."""
+"""Adds a capture's findings up, in memory that does not grow with its length.
+
+Of an execution's attributes, only instruments' measurements are kept, and only as distributions.
+What a program sets, such as a request id, passes by.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from profiling_daemon.analysis.counter_summary import Beginning, CounterSummary
-from profiling_daemon.analysis.findings import Closing, Culprit, Kind, Loss, Outage, Row, Spans
 from profiling_daemon.analysis.lost_time import LostTime
-from profiling_daemon.analysis.pipe.analyzer import Finding
+from profiling_daemon.analysis.model import (
+    Attribute,
+    Culprit,
+    Entity,
+    Executions,
+    Finding,
+    Ints,
+    Layer,
+    Loss,
+    Network,
+    Outage,
+    RuntimeEnd,
+    Subject,
+)
 from profiling_daemon.analysis.statistics import Distribution, Series, exact_sum
 from profiling_daemon.client.events import Counter, Sample
-from protocol import extension as x
+from protocol.extension import Clock, Refusal, ReplayEnd, RuntimeInfo
 
 _MAX_LOSSES = 1000  # of distinct causes; damage names its place, so it could otherwise fill memory
 _MAX_PLOTTED_COUNTERS = 256
 
 
 @dataclass(slots=True)
-class RowSummary:
-    row: Row
+class Timings:
+    """All the executions of one subject."""
+
     durations: Distribution = field(default_factory=Distribution)
     own_ns: int = 0
-    measurements: dict[str, Distribution] = field(default_factory=dict)
+    measurements: dict[Attribute, Distribution] = field(default_factory=dict)
+
+
+class FirstInference(NamedTuple):
+    start_ns: int
+    duration_ns: int
+
+
+class LastInference(NamedTuple):
+    end_ns: int
+    duration_ns: int
 
 
 @dataclass(slots=True)
 class NetworkSummary:
-    guid: int
-    row: Row  # any of its rows
-    inferences: RowSummary | None = None
-    layers: dict[Row, RowSummary] = field(default_factory=dict)
-    between: Distribution = field(default_factory=Distribution)
-    over_time: Series = field(default_factory=Series)
-    first: tuple[int, int] | None = None  # start, duration
-    last: tuple[int, int] | None = None  # end, duration
-    last_start: int | None = None
+    network: Network
+    inferences: Timings | None = None  # None if only layers of it finished
+    layers: dict[Layer, Timings] = field(default_factory=dict)
+    between_layers: Distribution = field(default_factory=Distribution)
+    over_time: Series = field(default_factory=Series)  # of latency
+    first: FirstInference | None = None
+    last: LastInference | None = None
+    last_start_ns: int | None = None
+
+    def add_inferences(self, starts: Ints, durations: Ints, own: Ints) -> None:
+        """Keeps what only inferences have. Ties go by duration, so batches do not affect them."""
+        self.between_layers.add(own)
+        self.over_time.add_many(starts, durations)
+        ends = starts + durations
+        first = FirstInference(int(starts.min()), int(durations[starts == starts.min()].min()))
+        last = LastInference(int(ends.max()), int(durations[ends == ends.max()].max()))
+        self.first = min(first, self.first or first)
+        self.last = max(last, self.last or last)
+        self.last_start_ns = max(int(starts.max()), self.last_start_ns or first.start_ns)
 
 
 @dataclass(slots=True)
 class RuntimeSummary:
-    info: x.RuntimeInfo
-    networks: dict[int, NetworkSummary] = field(default_factory=dict)
-    entities: dict[Row, RowSummary] = field(default_factory=dict)
-    unfinished: tuple[int, int] = (0, 0)
-    records: int = 0
-    shared_guids: bool = False
-    activated_late: bool = False
-    older_than_capture: bool = False
+    info: RuntimeInfo
+    end: RuntimeEnd
+    older_than_capture: bool
+    networks: dict[Network, NetworkSummary] = field(default_factory=dict)
+    entities: dict[Entity, Timings] = field(default_factory=dict)
+    untimed_inferences: int = 0
     lost_time: LostTime = field(default_factory=LostTime)
+
+    def network(self, network: Network) -> NetworkSummary:
+        """A network's summary, which is begun if it is new."""
+        if network not in self.networks:
+            self.networks[network] = NetworkSummary(network)
+        return self.networks[network]
+
+    def timings(self, subject: Subject) -> Timings:
+        """A subject's timings, which are begun if it is new."""
+        match subject:
+            case Network():
+                network = self.network(subject)
+                network.inferences = network.inferences or Timings()
+                return network.inferences
+            case Layer():
+                layers = self.network(subject.network).layers
+                if subject not in layers:
+                    layers[subject] = Timings()
+                return layers[subject]
+            case Entity():
+                if subject not in self.entities:
+                    self.entities[subject] = Timings()
+                return self.entities[subject]
+
+
+class _LossKey(NamedTuple):
+    culprit: Culprit
+    cause: str
+    runtime_id: int  # 0 if it is no runtime's
 
 
 @dataclass(slots=True)
 class LossSummary:
+    """All the losses of one runtime that have one cause."""
+
     culprit: Culprit
     cause: str
-    runtime: x.RuntimeInfo | None
+    runtime: RuntimeInfo | None
     places: int = 0
     bytes: int = 0
     packets: int = 0
@@ -62,88 +129,79 @@ class LossSummary:
 
 
 class Summary:
+    """Everything that reports and comparisons need of one capture."""
+
     def __init__(self, findings: Iterable[Finding]) -> None:
-        self.runtimes: dict[int, RuntimeSummary] = {}
+        self.runtimes: dict[int, RuntimeSummary] = {}  # by id
         self.counters: dict[Counter, CounterSummary] = {}
-        self.losses: dict[tuple[Culprit, str, int], LossSummary] = {}
-        self.refusals: dict[x.Refusal, None] = {}
-        self.clock: x.Clock | None = None
-        self.replay: x.ReplayEnd | None = None
+        self.losses: dict[_LossKey, LossSummary] = {}
+        self.refusals: dict[Refusal, None] = {}  # a set that keeps its order
+        self.clock: Clock | None = None
+        self.replay: ReplayEnd | None = None
         self.start_ns: int | None = None
         self.end_ns: int | None = None
         self._greeted_ns = 0  # when the daemon greeted the recorder
         self._has_baselines = False
-        self._clocks = 0
+        self._clock_count = 0
         for finding in findings:
             self._add(finding)
-        self._close()
-
-    def _close(self) -> None:
-        """Settles what depends on when the capture began, and gives rows an order that batches do not affect."""
-        began_ns = self._greeted_ns - (self.replay.covered_ns if self.replay else 0)
-        for runtime in self.runtimes.values():
-            if runtime.info.connected_ns:
-                self._has_baselines = True
-                runtime.older_than_capture = runtime.info.connected_ns < began_ns
-            networks = sorted(
-                runtime.networks.values(), key=lambda network: (network.first or (), network.guid)
-            )
-            runtime.networks = {network.guid: network for network in networks}
-        for counter, summary in self.counters.items():
-            owner = self.runtimes.get(counter.runtime_id or 0)
-            is_older = owner.older_than_capture if owner else self.clock is not None
-            summary.close(Beginning(began_ns, self._has_baselines, is_older))
-            if summary.extent and (self._has_baselines or self.replay):
-                self._extend(*summary.extent)
-        self.losses = dict(sorted(self.losses.items(), key=lambda item: item[0]))
+        self._settle_beginning()
+        self._sort()
 
     def _add(self, finding: Finding) -> None:
         match finding:
-            case Sample(counter, timestamp):
-                if (summary := self.counters.get(counter)) is None:
-                    series = Series() if len(self.counters) < _MAX_PLOTTED_COUNTERS else None
-                    summary = self.counters[counter] = CounterSummary(counter, series)
-                summary.add(finding)
-                if finding.since_ns is not None:
-                    self._has_baselines = True
-                if (
-                    finding.interval_ns or self.clock is None
-                ):  # a first value may have been sampled long ago
-                    self._extend(timestamp, timestamp)
-            case Spans():
-                self._add_spans(self.runtimes[finding.runtime.id], finding)
-            case x.RuntimeInfo():
-                # For a capture that lacks `connected_ns`: the daemon greets with one clock and the runtimes that
-                # it has, and a second clock answers the recorder's request.
-                new = RuntimeSummary(finding, older_than_capture=self._clocks == 1)
-                self.runtimes.setdefault(finding.id, new).info = finding
-            case Closing():
-                runtime = self.runtimes[finding.runtime.id]
-                runtime.unfinished = finding.unfinished_inferences, finding.unfinished_layers
-                runtime.activated_late = bool(finding.names.structure.last_late_link)
-                runtime.records, runtime.shared_guids = finding.records, finding.shared_guids
+            case Sample():
+                self._add_sample(finding)
+            case Executions():
+                self._add_executions(finding)
+            case RuntimeInfo():
+                self._add_runtime(finding)
+            case RuntimeEnd():
+                self.runtimes[finding.runtime.id].end = finding
             case Loss():
                 self._add_loss(finding)
             case Outage(suspected=False):
                 self.runtimes[finding.runtime.id].lost_time.add(finding.stretches)
-            case x.Clock():
+            case Clock():
                 if self.clock is None:
                     self._greeted_ns = finding.monotonic_ns
                 self.clock = finding
-                self._clocks += 1
+                self._clock_count += 1
                 self._extend(finding.monotonic_ns, finding.monotonic_ns)
-            case x.Refusal() if finding.reason:
+            case Refusal() if finding.reason:
                 self.refusals[finding] = None
-            case x.ReplayEnd():
+            case ReplayEnd():
                 self.replay = finding
 
+    def _add_runtime(self, info: RuntimeInfo) -> None:
+        if info.id in self.runtimes:
+            self.runtimes[info.id].info = info
+            return
+        # This decides for a capture that lacks `connected_ns`. The daemon greets with one clock and
+        # the runtimes that it already has, and a second clock answers the recorder's request.
+        is_in_greeting = self._clock_count == 1
+        self.runtimes[info.id] = RuntimeSummary(info, RuntimeEnd(info), is_in_greeting)
+
+    def _add_sample(self, sample: Sample) -> None:
+        summary = self.counters.get(sample.counter)
+        if summary is None:
+            series = Series() if len(self.counters) < _MAX_PLOTTED_COUNTERS else None
+            summary = CounterSummary(sample.counter, series)
+            self.counters[sample.counter] = summary
+        summary.add(sample)
+        if sample.since_ns is not None:
+            self._has_baselines = True
+        # A daemon's first value of a counter has no interval, and may have been sampled long ago.
+        if sample.interval_ns or self.clock is None:
+            self._extend(sample.timestamp_ns, sample.timestamp_ns)
+
     def _add_loss(self, loss: Loss) -> None:
-        key = loss.culprit, loss.cause, loss.runtime.id if loss.runtime else 0
+        if loss.untimed and loss.runtime:
+            self.runtimes[loss.runtime.id].untimed_inferences += loss.spans
+        key = _LossKey(loss.culprit, loss.cause, loss.runtime.id if loss.runtime else 0)
         if key not in self.losses and len(self.losses) >= _MAX_LOSSES:
-            key, loss = (
-                (loss.culprit, "", 0),
-                Loss(loss.culprit, "further losses, too many to list", None, loss.times),
-            )
+            key = _LossKey(loss.culprit, "", 0)
+            loss = Loss(loss.culprit, "further losses, too many to list", None, loss.times)
         summary = self.losses.setdefault(key, LossSummary(loss.culprit, loss.cause, loss.runtime))
         summary.places += len(loss.times)
         summary.bytes += loss.bytes
@@ -151,43 +209,46 @@ class Summary:
         summary.records += loss.records
         summary.spans += loss.spans
 
-    def _add_spans(self, runtime: RuntimeSummary, spans: Spans) -> None:
-        self._extend(int(spans.start.min()), int((spans.start + spans.duration).max()))
-        for row, part in spans.groups():
-            summary = self._row(runtime, row)
-            summary.durations.add(spans.duration[part])
-            summary.own_ns += exact_sum(spans.own[part])
-            if row.kind is Kind.INFERENCE:
-                network, start, duration = (
-                    runtime.networks[row.network],
-                    spans.start[part],
-                    spans.duration[part],
-                )
-                network.between.add(spans.own[part])
-                network.over_time.add_many(start, duration)
-                end = start + duration
-                first = int(start.min()), int(duration[start == start.min()].min())
-                last = int(end.max()), int(duration[end == end.max()].max())
-                network.first, network.last = (
-                    min(first, network.first or first),
-                    max(last, network.last or last),
-                )
-                network.last_start = max(int(start.max()), network.last_start or first[0])
-        for measured in spans.measured:
-            measurements = self._row(runtime, measured.row).measurements
-            measurements.setdefault(measured.name, Distribution()).add(measured.nanoseconds)
+    def _add_executions(self, batch: Executions) -> None:
+        runtime = self.runtimes[batch.runtime.id]
+        self._extend(int(batch.start.min()), int((batch.start + batch.duration).max()))
+        for subject, part in batch.groups():
+            timings = runtime.timings(subject)
+            timings.durations.add(batch.duration[part])
+            timings.own_ns += exact_sum(batch.own[part])
+            if isinstance(subject, Network):
+                network = runtime.network(subject)
+                network.add_inferences(batch.start[part], batch.duration[part], batch.own[part])
+        for column in batch.attributes:
+            if column.attribute.measured and not isinstance(column.values, list):
+                measurements = runtime.timings(column.subject).measurements
+                measurements.setdefault(column.attribute, Distribution()).add(column.values)
 
-    def _row(self, runtime: RuntimeSummary, row: Row) -> RowSummary:
-        rows = runtime.entities
-        if row.kind in (Kind.INFERENCE, Kind.LAYER):
-            if (network := runtime.networks.get(row.network)) is None:
-                network = runtime.networks[row.network] = NetworkSummary(row.network, row)
-            if row.kind is Kind.INFERENCE:
-                network.inferences = network.inferences or RowSummary(row)
-                return network.inferences
-            rows = network.layers
-        return rows.get(row) or rows.setdefault(row, RowSummary(row))
+    def _extend(self, start_ns: int, end_ns: int) -> None:
+        """Widens the time that the capture covers."""
+        self.start_ns = start_ns if self.start_ns is None else min(start_ns, self.start_ns)
+        self.end_ns = end_ns if self.end_ns is None else max(end_ns, self.end_ns)
 
-    def _extend(self, start: int, end: int) -> None:
-        self.start_ns = start if self.start_ns is None else min(start, self.start_ns)
-        self.end_ns = end if self.end_ns is None else max(end, self.end_ns)
+    def _settle_beginning(self) -> None:
+        """Settles what depends on when the capture began, which a replay tells only at its end."""
+        began_ns = self._greeted_ns - (self.replay.covered_ns if self.replay else 0)
+        for runtime in self.runtimes.values():
+            if runtime.info.connected_ns:
+                self._has_baselines = True
+                runtime.older_than_capture = runtime.info.connected_ns < began_ns
+        for counter, summary in self.counters.items():
+            owner = self.runtimes.get(counter.runtime_id or 0)
+            is_older = owner.older_than_capture if owner else self.clock is not None
+            summary.close(Beginning(began_ns, self._has_baselines, is_older))
+            if summary.extent and (self._has_baselines or self.replay):
+                self._extend(*summary.extent)
+
+    def _sort(self) -> None:
+        """Gives networks and losses an order that batches do not affect."""
+        for runtime in self.runtimes.values():
+            ranked = sorted(
+                runtime.networks.values(),
+                key=lambda summary: (summary.first or (), summary.network.order),
+            )
+            runtime.networks = {summary.network: summary for summary in ranked}
+        self.losses = {key: self.losses[key] for key in sorted(self.losses)}

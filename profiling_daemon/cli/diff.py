@@ -1,22 +1,31 @@
-"""`diff`."""
+"""`diff`: prints what changed between two captures, and fails on a regression."""
 
 import json
 from collections import Counter
 from pathlib import Path
 
+from rich.text import Text
+
 from profiling_daemon.analysis.compare import FEWEST_EXECUTIONS, compare
 from profiling_daemon.analysis.report import Document, document, why_empty
+from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.cli.report import read, warn_of_losses
 from profiling_daemon.cli.tables import cell, console, table
 from profiling_daemon.cli.text import say
 from profiling_daemon.errors import ProfilingError
+from profiling_daemon.exports.grid import figure_columns, text_columns
 from profiling_daemon.quantities import format_duration
 
-REGRESSION = 3
+REGRESSION = 3  # the exit status
 _INCONCLUSIVE = (
-    "warning: a median grew past the threshold, but the runs are too short or too noisy to show that this is real. "
-    "Record longer ones, on a quiet machine"
+    "warning: a median grew past the threshold, but the runs are too short or too noisy to show "
+    "that this is real. Record longer ones, on a quiet machine"
 )
+_COLUMNS = [
+    *text_columns("Layer"),
+    *figure_columns("Old p50", "New p50", "Change", "Noise"),
+    *text_columns("Verdict"),
+]
 _VERDICTS = {
     "same": "within noise",
     "unjudged": "too few to judge",
@@ -25,23 +34,27 @@ _VERDICTS = {
 
 
 def diff(old: Path, new: Path, threshold: float | None, as_json: bool) -> int:
-    summaries = [read(old), read(new)]
-    for path, summary in zip((old, new), summaries, strict=True):
-        warn_of_losses(document(summary), f"{path}: ")
-        if not any(runtime.networks for runtime in summary.runtimes.values()):
-            raise ProfilingError(f"{path} has no inferences to compare. {why_empty(summary)}")
-    result = compare(summaries[0], summaries[1], threshold)
+    result = compare(_read_inferences(old), _read_inferences(new), threshold)
     if as_json:
         print(json.dumps(result, indent=2))
     else:
         _show(result)
     if threshold is not None and not result["judged"]:  # a gate that cannot fail must not pass
         raise ProfilingError(
-            f"nothing could be judged: that takes {FEWEST_EXECUTIONS} inferences of a network in both"
+            "nothing could be judged: "
+            f"that takes {FEWEST_EXECUTIONS} inferences of a network in both"
         )
     if result["inconclusive"] and not result["regression"]:
         say(_INCONCLUSIVE)
     return REGRESSION if result["regression"] else 0
+
+
+def _read_inferences(path: Path) -> Summary:
+    summary = read(path)
+    warn_of_losses(document(summary), f"{path}: ")
+    if not any(runtime.networks for runtime in summary.runtimes.values()):
+        raise ProfilingError(f"{path} has no inferences to compare. {why_empty(summary)}")
+    return summary
 
 
 def _show(result: Document) -> None:
@@ -49,39 +62,42 @@ def _show(result: Document) -> None:
     for network in result["networks"]:
         out.print(cell(f"{network['process']}, {network['title']}", "bold"))
         namesakes = Counter(layer["name"] for layer in network["layers"])
-        rows = [{**network["inferences"], "name": "(whole inference)"}]
-        rows += [
-            {**layer, "name": _title(layer, namesakes[layer["name"]] > 1)}
-            for layer in network["layers"]
-        ]
-        out.print(
-            table(
-                ["Layer", ">Old p50", ">New p50", ">Change", ">Noise", "Verdict"], map(_row, rows)
-            )
-        )
+        rows = [_cells("(whole inference)", network["inferences"])]
+        for layer in network["layers"]:
+            rows.append(_cells(_title(layer, namesakes[layer["name"]] > 1), layer))
+        out.print(table(_COLUMNS, ([row[column.title] for column in _COLUMNS] for row in rows)))
         out.line()
 
 
 def _title(layer: Document, has_namesakes: bool) -> str:
-    """Its name, with its backend where that has changed or tells it from another layer."""
-    name, backend, old_backend = (layer[key] for key in ("name", "backend", "old_backend"))
+    """A layer's name, with its backend where that has changed or tells it from another layer."""
+    name: str = layer["name"]
+    backend = layer["backend"]
+    old_backend = layer["old_backend"]
     if backend and old_backend and backend != old_backend:
         return f"{name} ({old_backend} to {backend})"
-    return f"{name} ({backend})" if backend and has_namesakes else str(name)
+    return f"{name} ({backend})" if backend and has_namesakes else name
 
 
-def _row(row: Document) -> list[object]:
-    old, new = (
-        "" if row[key] is None else format_duration(row[key])
-        for key in ("old_p50_ns", "new_p50_ns")
-    )
-    change = "" if row["change"] is None else f"{row['change']:+.1%}"
-    noise = "" if row["noise_ns"] is None else f"±{format_duration(row['noise_ns'])}"
-    verdict: object = _VERDICTS.get(row["status"], row["status"])
-    if row["regression"] or row["inconclusive"]:
-        verdict = (
-            cell("REGRESSION", "bold red")
-            if row["regression"]
-            else cell(f"INCONCLUSIVE: {verdict}", "yellow")
-        )
-    return [row["name"], old, new, change, noise, verdict]
+def _cells(title: str, change: Document) -> dict[str, str | Text]:
+    return {
+        "Layer": title,
+        "Old p50": _duration(change["old_p50_ns"]),
+        "New p50": _duration(change["new_p50_ns"]),
+        "Change": "" if change["change"] is None else f"{change['change']:+.1%}",
+        "Noise": _duration(change["noise_ns"], prefix="±"),
+        "Verdict": _verdict(change),
+    }
+
+
+def _duration(nanoseconds: int | None, prefix: str = "") -> str:
+    return "" if nanoseconds is None else prefix + format_duration(nanoseconds)
+
+
+def _verdict(change: Document) -> Text:
+    verdict = _VERDICTS.get(change["status"], change["status"])
+    if change["regression"]:
+        return cell("REGRESSION", "bold red")
+    if change["inconclusive"]:
+        return cell(f"INCONCLUSIVE: {verdict}", "yellow")
+    return cell(verdict)

@@ -1,14 +1,13 @@
-"""`export`."""
+"""`export`: writes a capture as a trace or a table, and warns of what it lacks."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from profiling_daemon.analysis.findings import Loss
-from profiling_daemon.analysis.pipe.analyzer import Analyzer, Finding
+from profiling_daemon.analysis.model import Finding, Loss
+from profiling_daemon.analysis.reading import read_file
 from profiling_daemon.cli.output import created
 from profiling_daemon.cli.tables import reading
 from profiling_daemon.cli.text import say
-from profiling_daemon.client.capture import read_events
 
 _MAX_WARNINGS = 20
 
@@ -29,9 +28,8 @@ def export(path: Path, output: Path, format: str, force: bool) -> None:
             yield finding
 
     with created(output, force, path) as file, reading(path) as progress:
-        write(noting_losses(Analyzer().read(read_events(path, progress))), file)
+        write(noting_losses(read_file(path, progress)), file)
     for cause in causes:
         say(f"warning: {cause}")
-    say(
-        f"wrote {output}" + ("; open it at https://ui.perfetto.dev" if format == "perfetto" else "")
-    )
+    advice = "; open it at https://ui.perfetto.dev" if format == "perfetto" else ""
+    say(f"wrote {output}{advice}")

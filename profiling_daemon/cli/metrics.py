@@ -1,4 +1,4 @@
-"""`metrics`."""
+"""`metrics`: serves every counter and timeline of a daemon to Prometheus."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from profiling_daemon.address import Address
-from profiling_daemon.analysis.pipe.analyzer import Analyzer
+from profiling_daemon.analysis.reading import LiveReader
 from profiling_daemon.cli import loop
 from profiling_daemon.cli.notices import notice
 from profiling_daemon.cli.text import say
@@ -23,37 +23,42 @@ _PERIOD = 1.0
 
 
 class _Exporter(Collector):
-    """The status has a connection of its own. On a slow link it would wait for minutes behind the timelines."""
+    """Keeps the series current, for the HTTP server to collect.
+
+    The daemon's status has a connection of its own, because on a slow link it would wait for
+    minutes behind the timelines.
+    """
 
     def __init__(
         self, connection: DaemonConnection, status_link: DaemonConnection, linger: float
     ) -> None:
         self._connection = connection
         self._status_link = status_link
-        self._analyzer = Analyzer()
+        self._reader = LiveReader()
         self._metrics = Metrics(linger)
         self._status: dict[str, Any] | None = None
         self._loop = asyncio.get_running_loop()
 
     def collect(self) -> list[Metric]:
-        """Called on the HTTP server's threads."""
+        """Answers a scrape. The HTTP server calls this on its own threads."""
         return asyncio.run_coroutine_threadsafe(self._families(), self._loop).result()
 
     async def read(self) -> None:
         async for event in self._connection:
-            for finding in self._analyzer.feed(event):
+            for finding in self._reader.feed(event):
                 self._metrics.add(finding, time.monotonic())
-            if isinstance(event, Gap) and not event.runtime:
+            if isinstance(event, Gap):
+                if event.runtime:
+                    continue  # it is counted, and too common to print
                 self._status = None
                 self._metrics.forget_levels()
-            if (message := notice(self._connection, event)) and not (
-                isinstance(event, Gap) and event.runtime
-            ):
+            message = notice(self._connection, event)
+            if message:
                 say(message)
 
     async def refresh(self) -> None:
         now = time.monotonic()
-        for finding in self._analyzer.catch_up(now):
+        for finding in self._reader.catch_up(now):
             self._metrics.add(finding, now)
         self._metrics.expire(now)
         try:
@@ -61,9 +66,8 @@ class _Exporter(Collector):
         except DaemonUnavailableError:
             self._status = None
         if self._status:
-            self._status[
-                "clients"
-            ].pop()  # only their number is shown, and our two connections are one client
+            # Only the number of clients is shown, and our two connections are one client.
+            self._status["clients"].pop()
 
     async def keep_fresh(self) -> None:
         while True:
@@ -92,9 +96,7 @@ async def serve(listen: Address, linger: float, address: Address | None, tls: Pa
             raise ProfilingError(
                 f"cannot listen on {place}: {error}. Choose another with --listen"
             ) from None
-        stop, place = (
-            loop.stop_event(),
-            str(Address("tcp", listen.location, server.server_port)).removeprefix("tcp:"),
-        )
+        stop = loop.stop_event()
+        place = str(Address("tcp", listen.location, server.server_port)).removeprefix("tcp:")
         say(f"serving http://{place}/metrics")
         await loop.until(stop, exporter.read, exporter.keep_fresh)

@@ -1,4 +1,4 @@
-"""`report`."""
+"""`report`: prints what a capture holds, as tables, as JSON or as a page."""
 
 import json
 from pathlib import Path
@@ -12,11 +12,16 @@ from profiling_daemon.cli.output import created
 from profiling_daemon.cli.tables import cell, console, reading, table
 from profiling_daemon.cli.text import say
 from profiling_daemon.exports import tabulate
+from profiling_daemon.exports.grid import Grid, Share
 
-_WIDE = 100  # columns, from which bars are drawn longer
+_WIDE_TERMINAL = 100  # columns
+_LONG_BAR = 16
+_SHORT_BAR = 5
+_EIGHTHS = ("", "▏", "▎", "▍", "▌", "▋", "▊", "▉")
 
 
 def read(path: Path) -> Summary:
+    """Adds a capture up, with a progress bar if it is large."""
     with reading(path) as progress:
         return summarize(path, progress)
 
@@ -48,13 +53,10 @@ def warn_of_losses(result: Document, prefix: str = "") -> None:
 def show(result: Document, counters: bool = True) -> None:
     out = console()
     for runtime in result["runtimes"]:
-        out.print(
-            cell(
-                f"{runtime['process']} ({tabulate.runtime_details(runtime, result)})",
-                "bold underline",
-            )
-        )
-        if line := tabulate.runtime_line(runtime):
+        heading = f"{runtime['process']} ({tabulate.runtime_details(runtime, result)})"
+        out.print(cell(heading, "bold underline"))
+        line = tabulate.runtime_line(runtime)
+        if line:
             out.print(line)
         out.line()
         for network in runtime["networks"]:
@@ -71,19 +73,26 @@ def show(result: Document, counters: bool = True) -> None:
         out.print(cell(f"LOST DATA: {loss['message']}", "bold red"))
 
 
-def _print(out: Console, grid: tabulate.Grid) -> None:
-    if grid.rows:
-        width = 0 if out.options.ascii_only else 16 if out.width >= _WIDE else 5
-        rows = (
-            [share_bar(c, width) if isinstance(c, tabulate.Share) else c for c in row]
-            for row in grid.rows
-        )
-        out.print(table(grid.headers, rows))
-        out.line()
-
-
-def share_bar(share: tabulate.Share, width: int) -> Text:
-    whole, eighths = divmod(round(share.fraction * width * 8), 8)
-    return Text.assemble(
-        (("█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()).ljust(width), "blue"), f"{share!s:>6}"
+def _print(out: Console, grid: Grid) -> None:
+    if not grid.rows:
+        return
+    width = _bar_width(out)
+    rows = (
+        [share_bar(item, width) if isinstance(item, Share) else item for item in grid.cells(row)]
+        for row in grid.rows
     )
+    out.print(table(grid.columns, rows))
+    out.line()
+
+
+def _bar_width(out: Console) -> int:
+    if out.options.ascii_only:
+        return 0
+    return _LONG_BAR if out.width >= _WIDE_TERMINAL else _SHORT_BAR
+
+
+def share_bar(share: Share, width: int) -> Text:
+    """A bar that fills `width` columns at 100%, followed by the percentage."""
+    full_blocks, eighths = divmod(round(share.fraction * width * 8), 8)
+    bar = "█" * full_blocks + _EIGHTHS[eighths]
+    return Text.assemble((bar.ljust(width), "blue"), f"{share!s:>6}")

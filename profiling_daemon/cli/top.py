@@ -1,4 +1,10 @@
-"""`top`: its keys, and its connections to the daemon."""
+"""`top`: its keys, and its connections to the daemon.
+
+One connection follows every counter and timeline into `analysis.recent`, and a timer draws that.
+Each timeline that the user turns on gets a connection of its own. The daemon keeps a timeline on
+for as long as the client that asked for it stays, so closing that connection turns it off, even
+when `top` is killed.
+"""
 
 import asyncio
 import itertools
@@ -14,7 +20,7 @@ from textual.widgets import DataTable, Footer, Input, Static
 from textual.worker import Worker
 
 from profiling_daemon.address import Address
-from profiling_daemon.analysis.findings import process_of
+from profiling_daemon.analysis.model import process_of
 from profiling_daemon.analysis.recent import WINDOW_SECONDS, Recent, RecentRuntime
 from profiling_daemon.cli import loop
 from profiling_daemon.cli import top_view as view
@@ -38,6 +44,9 @@ _WARNING = "A timeline can crash Arm NN or fail inferences under 1 ms. Turn it o
 _SHARED_PID = (
     "Another program has the same pid, and would get a timeline too, so top leaves this one off."
 )
+_NOT_OURS = "The program or another client turned its timeline on, so top leaves it alone."
+
+_Process = tuple[int, int]  # as `process_of` gives it
 
 
 class Top(App[None]):
@@ -68,7 +77,8 @@ class Top(App[None]):
         super().__init__()
         self.period = period
         self.paused = False
-        self._connection, self._tls = connection, tls
+        self._connection = connection
+        self._tls = tls
         self._recent = Recent(time.monotonic())
         self._orders = itertools.cycle(view.ORDERS)
         self._order = next(self._orders)
@@ -80,8 +90,8 @@ class Top(App[None]):
             name: Static(id=name) for name in ("headline", "layers", "trends", "losses", "message")
         }
         self._listed: list[RecentRuntime] = []
-        self._asked_about: tuple[int, int] | None = None
-        self._activations: dict[tuple[int, int], Worker[None]] = {}  # by process
+        self._asked_about: _Process | None = None
+        self._activations: dict[_Process, Worker[None]] = {}
 
     def compose(self) -> ComposeResult:
         headline, *others = self._panels.values()
@@ -117,8 +127,12 @@ class Top(App[None]):
         self._draw()
 
     def action_period(self, step: int) -> None:
-        beyond = [period for period in _PERIODS[::step] if (period - self.period) * step > 0]
-        self.period = beyond[0] if beyond else self.period
+        if step > 0:
+            longer = [period for period in _PERIODS if period > self.period]
+            self.period = min(longer, default=self.period)
+        else:
+            shorter = [period for period in _PERIODS if period < self.period]
+            self.period = max(shorter, default=self.period)
         self._connection.watch((), self.period)
         self._ticker.stop()
         self._ticker = self.set_interval(max(self.period, _PERIODS[0]), self._tick)
@@ -132,29 +146,31 @@ class Top(App[None]):
         self.run_worker(self._save())
 
     def action_timeline(self) -> None:
-        if (runtime := self._chosen()) is None:
+        runtime = self._chosen()
+        if runtime is None:
             return
-        if activation := self._activations.pop(process_of(runtime.info), None):
-            activation.cancel()
+        process = process_of(runtime.info)
+        if process in self._activations:
+            self._activations.pop(process).cancel()
             self._tell("Its timeline goes off, unless something else wants it.")
         elif runtime.info.timeline:
-            self._tell(
-                "The program or another client turned its timeline on, so top leaves it alone."
-            )
-        elif not self._owns_pid(process_of(runtime.info)):
+            self._tell(_NOT_OURS)
+        elif not self._owns_pid(process):
             self._tell(_SHARED_PID)
         else:
-            self._asked_about = process_of(runtime.info)
+            self._asked_about = process
             self._tell(_WARNING, "bold yellow")
 
     def action_confirm(self) -> None:
-        if process := self._asked_about:
+        process = self._asked_about
+        if process:
             self._asked_about = None
             self._activations[process] = self.run_worker(self._activate(process))
             self._tell("It stays on until you press t again, or quit.")
 
     def action_cancel(self) -> None:
-        self._asked_about, self._filter.value = None, ""
+        self._asked_about = None
+        self._filter.value = ""
         self._tell("")
         self.on_input_submitted()
 
@@ -166,13 +182,14 @@ class Top(App[None]):
             elif isinstance(event, RuntimeInfo | RuntimeLeft):
                 self._end_stray_activations()
 
-    def _owns_pid(self, process: tuple[int, int]) -> bool:
-        """Whether it is connected, and no other process has its pid. A timeline is asked for by pid."""
-        processes = {process_of(runtime.info) for runtime in self._recent.runtimes.values()}
-        return [other for other in processes if other[0] == process[0]] == [process]
+    def _owns_pid(self, process: _Process) -> bool:
+        """Whether a process is connected and alone has its pid, by which a timeline is asked."""
+        pid, _ = process
+        runtimes = [runtime.info for runtime in self._recent.runtimes.values()]
+        return {process_of(info) for info in runtimes if info.pid == pid} == {process}
 
     def _end_stray_activations(self) -> None:
-        """Or else another owner of a pid would get a timeline."""
+        """Withdraws the requests that would now give another owner of a pid a timeline."""
         if self._asked_about and not self._owns_pid(self._asked_about):
             self._asked_about = None
             self._tell("")
@@ -180,8 +197,8 @@ class Top(App[None]):
             self._activations.pop(process).cancel()
             self._tell("")
 
-    async def _activate(self, process: tuple[int, int]) -> None:
-        """The daemon keeps a timeline on for as long as the client that asked for it stays."""
+    async def _activate(self, process: _Process) -> None:
+        """Keeps a process's timeline on, until this task is cancelled."""
         pid, _ = process
         try:
             async with DaemonConnection(
@@ -197,9 +214,8 @@ class Top(App[None]):
     async def _save(self) -> None:
         path = Path(time.strftime("top-%Y%m%d-%H%M%S.capture"))
         try:
-            messages = await past(
-                Recorder(path, False, self._connection.address, self._tls, Scope()), _SAVED_SECONDS
-            )
+            recorder = Recorder(path, False, self._connection.address, self._tls, Scope())
+            messages = await past(recorder, _SAVED_SECONDS)
             self._tell("; ".join(messages))
         except ProfilingError as error:
             self._tell(str(error), "bold red")
@@ -214,11 +230,8 @@ class Top(App[None]):
         line.display = bool(message)
 
     def _chosen(self) -> RecentRuntime | None:
-        return (
-            self._listed[self._table.cursor_row]
-            if self._table.cursor_row < len(self._listed)
-            else None
-        )
+        index = self._table.cursor_row
+        return self._listed[index] if index < len(self._listed) else None
 
     def _matches(self, name: str | None) -> bool:
         return self._filter.value.casefold() in (name or "").casefold()
@@ -227,79 +240,82 @@ class Top(App[None]):
         if not self._table.is_running:  # a timer can still fire while the app closes
             return
         self._draw_headline()
+        self._draw_losses()
         if not self.paused:
             self._draw_runtimes()
             self._draw_layers()
             self._draw_trends()
 
     def _draw_headline(self) -> None:
+        alerts = ""
+        if self.paused:
+            alerts += " PAUSED "
+        if not self._connection.connected:
+            alerts += " DAEMON LOST, reconnecting "
         parts = [
             plural(len(self._recent.runtimes), "runtime"),
             f"every {format_duration(self.period * 1e9)}",
+            f"by {self._order}",
         ]
-        parts += [f"by {self._order}", *([f"/{self._filter.value}"] if self._filter.value else [])]
-        state = " PAUSED " * self.paused + " DAEMON LOST, reconnecting " * (
-            not self._connection.connected
-        )
+        if self._filter.value:
+            parts.append(f"/{self._filter.value}")
         line = Text.assemble(
-            (state, "bold white on red"),
+            (alerts, "bold white on red"),
             cell(f" {'  '.join(parts)}  "),
             cell(self._connection.address, "dim"),
         )
         self._panels["headline"].update(line)
+
+    def _draw_losses(self) -> None:
         loss = self._recent.last_loss
-        whose = f" in {loss.runtime.name}" if loss and loss.runtime else ""
-        summary = (
-            f"{plural(self._recent.gaps, 'gap')} so far. The last{whose}: {loss.cause}"
-            if loss
-            else ""
-        )
-        self._tell(summary, "red", "losses")
+        message = ""
+        if loss:
+            whose = f" in {loss.runtime.name}" if loss.runtime else ""
+            message = f"{plural(self._recent.gaps, 'gap')} so far. The last{whose}: {loss.cause}"
+        self._tell(message, "red", "losses")
 
     def _draw_runtimes(self) -> None:
-        table, chosen, scroll = self._table, self._chosen(), self._table.scroll_y
+        table = self._table
+        chosen = self._chosen()
+        scroll = table.scroll_y
         listed = [
             runtime
             for runtime in self._recent.runtimes.values()
             if self._matches(runtime.info.name)
-            or any(self._matches(batch.row.name) for batch in runtime.batches)
+            or any(self._matches(batch.subject.name) for batch in runtime.batches)
         ]
         self._listed = sorted(listed, key=view.ORDERS[self._order])
         table.styles.max_height = 1 + max(2, int(self.size.height * _MOST_RUNTIME_ROWS))
         with table.prevent(DataTable.RowHighlighted):
             table.clear(columns=True)
-            table.add_column(
-                "Runtime",
-                width=max(
-                    8, self.size.width - 3 - sum(w + 2 for w in view.RUNTIME_COLUMNS.values())
-                ),
-            )
+            table.add_column("Runtime", width=view.name_width(self.size.width))
             for header, width in view.RUNTIME_COLUMNS.items():
                 table.add_column(Text(header, justify="right"), width=width)
             for runtime in self._listed:
                 table.add_row(*view.runtime_cells(runtime, self._connection.connected))
             table.scroll_y = scroll
-            table.move_cursor(
-                row=next((k for k, runtime in enumerate(self._listed) if runtime is chosen), 0)
-            )
+            places = (index for index, runtime in enumerate(self._listed) if runtime is chosen)
+            table.move_cursor(row=next(places, 0))
 
     def _draw_layers(self) -> None:
-        panel, runtime = self._panels["layers"], self._chosen()
+        panel = self._panels["layers"]
+        runtime = self._chosen()
         window = f"last {max(WINDOW_SECONDS, self.period):g} s"
         panel.border_title = cell(f"{runtime.info.name}, {window}") if runtime else None
+        rows = runtime.subjects() if runtime else []
         if not self._connection.connected:
             panel.update("")
         elif runtime is None:
             empty = "Nothing matches the filter. Esc clears it." if self._recent.runtimes else ""
             panel.update(cell(empty or f"No program is connected. {HOW_TO_CONNECT}"))
-        elif rows := runtime.rows():
+        elif rows:
             shown = [
-                row
-                for row in rows
-                if self._matches(runtime.info.name) or self._matches(row.row.name)
+                figures
+                for figures in rows
+                if self._matches(runtime.info.name) or self._matches(figures.subject.name)
             ]
             panel.update(view.layer_table(rows, shown[: self.size.height]))
-        elif runtime.asynchronous:
+        elif runtime.has_untimed_inferences:
             panel.update(" Arm NN's asynchronous Execute times neither inferences nor layers.")
         elif runtime.info.timeline:
             panel.update(" Its timeline is on, but nothing has finished lately.")
@@ -313,22 +329,21 @@ class Top(App[None]):
         trends = [trend for trend in self._recent.trends.values() if trend.points]
         trends.sort(key=lambda trend: ranks.get(trend.counter.name, len(ranks)))
         shown = trends[: self.size.height // _ROWS_FOR_EACH_TREND]
-        lines = [
-            view.sparkline(
-                t, view.ceiling(t, trends), self.size.width - 2, self._connection.connected
-            )
-            for t in shown
-        ]
+        width = self.size.width - 2  # less the padding
+        live = self._connection.connected
+        lines = [view.sparkline(trend, view.ceiling(trend, trends), width, live) for trend in shown]
         self._panels["trends"].update(Text("\n").join(lines))
 
 
 async def top(address: Address | None, tls: Path | None, period: float) -> None:
     if not all(os.isatty(fd) for fd in range(3)):
         raise ProfilingError(
-            "top needs a terminal, on stderr too. Over ssh, add -t; for a pipe or a file, use `watch`"
+            "top needs a terminal, on stderr too. "
+            "Over ssh, add -t; for a pipe or a file, use `watch`"
         )
     async with DaemonConnection(address, tls) as connection:
-        stop, app = loop.stop_event(), Top(connection, tls, period)
+        stop = loop.stop_event()
+        app = Top(connection, tls, period)
         leaving = asyncio.create_task(stop.wait())
         leaving.add_done_callback(lambda _: app.exit())
         await app.run_async()

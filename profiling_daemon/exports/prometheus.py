@@ -1,16 +1,23 @@
-"""Findings as Prometheus series, of which there is a bounded number."""
+"""Findings as Prometheus series, of which there is a bounded number.
+
+Programs name their own counters and layers, and come and go, so series would pile up for ever.
+Each series therefore belongs to a runtime, or to the machine. When a runtime leaves, its gauges go
+at once, since they no longer hold. Its totals linger, so that Prometheus scrapes their last values.
+At the limit, departed runtimes make room first, and then new series are refused and counted.
+
+An execution's attributes are never labels: one series for each request id would have no bound.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from enum import StrEnum
+from typing import Any, NamedTuple
 
 import numpy as np
-from prometheus_client.core import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from profiling_daemon.analysis.findings import Kind, Loss, Row, Spans
-from profiling_daemon.analysis.pipe.analyzer import Finding
-from profiling_daemon.analysis.pipe.columns import Ints
+from profiling_daemon.analysis.model import Executions, Finding, Ints, Layer, Loss, Network
 from profiling_daemon.analysis.statistics import exact_sum
 from profiling_daemon.client.events import Counter, Sample
 from profiling_daemon.exports.metric_names import label_value, metric_name
@@ -21,12 +28,16 @@ _BOUNDS_NS = np.array(
     [step * 10**power for power in range(3, 9) for step in (10, 15, 20, 30, 50, 70)] + [10**10]
 )
 _LATENCY = "profiling_timeline_inference_duration_seconds"
+_LAYER_SECONDS = "profiling_timeline_layer_seconds"
+_LAYER_SELF_SECONDS = "profiling_timeline_layer_self_seconds"
+_LAYER_EXECUTIONS = "profiling_timeline_layer_executions"
+_GAPS = "profiling_timeline_gaps"
 _HELP = {
     _LATENCY: "Latency of inferences, while a timeline flows",
-    "profiling_timeline_layer_seconds": "Time spent in a layer, with whatever is nested in it",
-    "profiling_timeline_layer_self_seconds": "Time spent in a layer and in nothing nested in it",
-    "profiling_timeline_layer_executions": "Finished executions of a layer",
-    "profiling_timeline_gaps": "Places where data was lost, so that other figures fall short",
+    _LAYER_SECONDS: "Time spent in a layer, with whatever is nested in it",
+    _LAYER_SELF_SECONDS: "Time spent in a layer and in nothing nested in it",
+    _LAYER_EXECUTIONS: "Finished executions of a layer",
+    _GAPS: "Places where data was lost, so that other figures fall short",
 }
 _TOTALS = {
     "received_bytes": "Bytes that runtimes sent",
@@ -36,19 +47,33 @@ _TOTALS = {
     "malformed_packets": "Packets that could not be decoded",
 }
 
-Labels = tuple[tuple[str, str], ...]
-Key = tuple[str, str, Labels]  # name, type, labels
+_Labels = tuple[tuple[str, str], ...]
+
+
+class _Type(StrEnum):
+    GAUGE = "gauge"
+    COUNTER = "counter"
+    HISTOGRAM = "histogram"
+
+
+class _Key(NamedTuple):
+    """What identifies a series."""
+
+    name: str
+    type: _Type
+    labels: _Labels
 
 
 @dataclass(slots=True)
 class _Series:
     help: str
-    runtime: int | None
-    value: float = 0
-    buckets: Ints | None = None
+    runtime_id: int | None  # of its owner; None for the machine
+    value: float = 0  # a histogram's sum
+    buckets: Ints | None = None  # only a histogram has them
 
     @property
-    def weight(self) -> int:
+    def size(self) -> int:
+        """How many series Prometheus sees. A histogram has its buckets, a sum and a count."""
         return 1 if self.buckets is None else len(self.buckets) + 2
 
 
@@ -56,20 +81,23 @@ class _Series:
 class _Owner:
     """What is kept about one runtime, or about the machine."""
 
-    keys: set[Key] = field(default_factory=set)
-    counters: dict[Counter, tuple[Key, float]] = field(default_factory=dict)
-    layers: dict[tuple[Row, Labels], Labels] = field(default_factory=dict)
-    namesakes: dict[Labels, int] = field(default_factory=dict)
+    keys: set[_Key] = field(default_factory=set)
+    # Each counter's series, and the factor that takes its values to base units.
+    counters: dict[Counter, tuple[_Key, float]] = field(default_factory=dict)
+    # Each layer's final labels, by the labels that it would have without namesakes.
+    layers: dict[tuple[Layer, _Labels], _Labels] = field(default_factory=dict)
+    namesakes: dict[_Labels, int] = field(default_factory=dict)
 
 
 class Metrics:
-    """A departed runtime's totals stay for `linger` seconds. Its levels go at once, since they no longer hold."""
+    """Holds up to `most` series. A departed runtime's totals stay for `linger` seconds."""
 
     def __init__(self, linger: float, most: int = MAX_SERIES) -> None:
-        self._linger, self._most = linger, most
-        self._series: dict[Key, _Series] = {}
-        self._owners: dict[int | None, _Owner] = {}
-        self._departed: dict[int, float] = {}
+        self._linger = linger
+        self._most = most
+        self._series: dict[_Key, _Series] = {}
+        self._owners: dict[int | None, _Owner] = {}  # by runtime id
+        self._departed: dict[int, float] = {}  # when each runtime left, earliest first
         self._size = 0
         self._refused = 0
 
@@ -77,194 +105,198 @@ class Metrics:
         match finding:
             case Sample():
                 self._add_sample(finding)
-            case Spans():
-                self._add_spans(finding)
-            case Loss(culprit, _, runtime, times):
-                labels = _labels(runtime, source=culprit)
-                self._count(
-                    "profiling_timeline_gaps", labels, runtime.id if runtime else None, len(times)
-                )
-            case RuntimeLeft(runtime):
-                self._departed[runtime] = now
-                self.forget_levels(runtime)
+            case Executions():
+                self._add_executions(finding)
+            case Loss():
+                labels = _labels(finding.runtime, source=finding.culprit)
+                runtime_id = finding.runtime.id if finding.runtime else None
+                self._count(_GAPS, labels, runtime_id, len(finding.times))
+            case RuntimeLeft():
+                self._departed[finding.id] = now
+                self.forget_levels(finding.id)
 
     def expire(self, now: float) -> None:
-        for runtime in [
-            runtime for runtime, since in self._departed.items() if now - since >= self._linger
-        ]:
-            self._forget(runtime)
+        """Forgets the runtimes that have lingered long enough."""
+        for runtime_id, left_at in list(self._departed.items()):
+            if now - left_at >= self._linger:
+                self._forget(runtime_id)
 
-    def forget_levels(self, *runtimes: int) -> None:
-        """Of every runtime and the machine, if none is named."""
-        for runtime in runtimes or list(self._owners):
-            for key in [key for key in self._owner(runtime).keys if key[1] == "gauge"]:
-                self._remove(key)
+    def forget_levels(self, *runtime_ids: int) -> None:
+        """Removes these runtimes' gauges, or every gauge if none is named."""
+        for runtime_id in runtime_ids or list(self._owners):
+            for key in list(self._owner(runtime_id).keys):
+                if key.type is _Type.GAUGE:
+                    self._remove(key)
 
     def families(self, status: dict[str, Any] | None) -> list[Metric]:
-        """`status` is the daemon's, or None while it is lost."""
-        families: dict[tuple[str, str], Metric] = {}
-        counters = {name for name, kind, _ in self._series if kind == "counter"}
-        for (name, kind, labels), series in self._series.items():
-            while kind == "gauge" and name in counters:  # OpenMetrics would take the two for one
-                name += "_value"
-            family = families.get((name, kind)) or families.setdefault(
-                (name, kind), Metric(name, series.help, kind)
-            )
-            if series.buckets is None:
-                family.add_sample(name + "_total" * (kind == "counter"), dict(labels), series.value)
-                continue
-            counts = np.cumsum(series.buckets).tolist()
-            for bound, count in zip([*(_BOUNDS_NS / 1e9), np.inf], counts, strict=True):
-                family.add_sample(f"{name}_bucket", dict(labels, le=floatToGoString(bound)), count)  # type: ignore[no-untyped-call]
-            family.add_sample(f"{name}_count", dict(labels), counts[-1])
-            family.add_sample(f"{name}_sum", dict(labels), series.value)
+        """Everything for one scrape. `status` is the daemon's, or None while it is lost."""
+        families: dict[tuple[str, _Type], Metric] = {}
+        counter_names = {key.name for key in self._series if key.type is _Type.COUNTER}
+        for key, series in self._series.items():
+            name = key.name
+            while key.type is _Type.GAUGE and name in counter_names:
+                name += "_value"  # OpenMetrics would take the two for one
+            if (name, key.type) not in families:
+                families[name, key.type] = Metric(name, series.help, key.type.value)
+            _add_samples(families[name, key.type], key.labels, series)
         return [*self._health(status), *families.values()]
 
     def _health(self, status: dict[str, Any] | None) -> Iterator[Metric]:
-        yield _single(
-            "up", "gauge", "Whether the exporter is connected to the daemon", status is not None
-        )
-        yield _single(
-            "refused_updates",
-            "counter",
-            f"Values left out, past {self._most} series",
-            self._refused,
-        )
+        yield _gauge("up", "Whether the exporter is connected to the daemon", status is not None)
+        yield _total("refused_updates", f"Values left out, past {self._most} series", self._refused)
         if status is None:
             return
-        held = sum(runtime["state"] == "held" for runtime in status["runtimes"])
-        yield _single("runtimes", "gauge", "Connected runtimes", len(status["runtimes"]))
-        yield _single(
-            "held_runtimes", "gauge", "Runtimes that are drained without being profiled", held
-        )
-        yield _single(
-            "clients", "gauge", "Connected clients, the exporter among them", len(status["clients"])
-        )
-        yield _single(
-            "keeper_up",
-            "gauge",
-            "Whether a keeper holds the runtimes' sockets",
-            bool(status["keeper_pid"]),
-        )
-        yield from (
-            _single(key, "counter", text, status["totals"][key]) for key, text in _TOTALS.items()
-        )
+        runtimes = status["runtimes"]
+        held = [runtime for runtime in runtimes if runtime["state"] == "held"]
+        clients = status["clients"]
+        has_keeper = bool(status["keeper_pid"])
+        yield _gauge("runtimes", "Connected runtimes", len(runtimes))
+        yield _gauge("held_runtimes", "Runtimes that are drained without being profiled", len(held))
+        yield _gauge("clients", "Connected clients, the exporter among them", len(clients))
+        yield _gauge("keeper_up", "Whether a keeper holds the runtimes' sockets", has_keeper)
+        for name, help in _TOTALS.items():
+            yield _total(name, help, status["totals"][name])
 
     def _add_sample(self, sample: Sample) -> None:
         counter = sample.counter
         known = self._owner(counter.runtime_id).counters
-        key, factor = known.get(counter) or _key_of(counter)
-        if series := self._find(key, counter.runtime_id, counter.description or counter.name):
-            known[counter] = key, factor
-            series.value = sample.value * factor + (0 if counter.absolute else series.value)
+        key, factor = known.get(counter) or _key_and_factor(counter)
+        series = self._find_or_add(key, counter.runtime_id, counter.description or counter.name)
+        if series is None:
+            return
+        known[counter] = (key, factor)
+        if counter.absolute:
+            series.value = sample.value * factor
+        else:
+            series.value += sample.value * factor
 
-    def _add_spans(self, spans: Spans) -> None:
-        runtime = spans.runtime
-        for row, part in spans.groups():
-            durations = spans.duration[part]
-            if row.kind is Kind.LAYER:
-                labels = self._layer_labels(runtime, row)
-                if labels is None:
-                    self._refused += 1
-                    continue
-                self._count(
-                    "profiling_timeline_layer_seconds",
-                    labels,
-                    runtime.id,
-                    exact_sum(durations) / 1e9,
-                )
-                self._count(
-                    "profiling_timeline_layer_self_seconds",
-                    labels,
-                    runtime.id,
-                    exact_sum(spans.own[part]) / 1e9,
-                )
-                self._count(
-                    "profiling_timeline_layer_executions", labels, runtime.id, len(durations)
-                )
-            elif row.kind is Kind.INFERENCE:
-                key = _LATENCY, "histogram", _labels(runtime, network=row.network_title)
-                if (
-                    series := self._find(key, runtime.id, _HELP[_LATENCY])
-                ) and series.buckets is not None:
-                    series.buckets += np.bincount(
-                        np.searchsorted(_BOUNDS_NS, durations), minlength=len(series.buckets)
-                    )
-                    series.value += exact_sum(durations) / 1e9
+    def _add_executions(self, batch: Executions) -> None:
+        for subject, part in batch.groups():
+            if isinstance(subject, Layer):
+                self._add_layer(batch.runtime, subject, batch.duration[part], batch.own[part])
+            elif isinstance(subject, Network):
+                self._add_inferences(batch.runtime, subject, batch.duration[part])
 
-    def _layer_labels(self, runtime: RuntimeInfo, row: Row) -> Labels | None:
-        """None once the runtime has more layers than there can be series. A name that comes late starts new ones."""
+    def _add_layer(self, runtime: RuntimeInfo, layer: Layer, durations: Ints, own: Ints) -> None:
+        labels = self._layer_labels(runtime, layer)
+        if labels is None:
+            self._refused += 1
+            return
+        self._count(_LAYER_SECONDS, labels, runtime.id, exact_sum(durations) / 1e9)
+        self._count(_LAYER_SELF_SECONDS, labels, runtime.id, exact_sum(own) / 1e9)
+        self._count(_LAYER_EXECUTIONS, labels, runtime.id, len(durations))
+
+    def _add_inferences(self, runtime: RuntimeInfo, network: Network, durations: Ints) -> None:
+        key = _Key(_LATENCY, _Type.HISTOGRAM, _labels(runtime, network=network.title))
+        series = self._find_or_add(key, runtime.id, _HELP[_LATENCY])
+        if series and series.buckets is not None:
+            bucket_of_each = np.searchsorted(_BOUNDS_NS, durations)
+            series.buckets += np.bincount(bucket_of_each, minlength=len(series.buckets))
+            series.value += exact_sum(durations) / 1e9
+
+    def _layer_labels(self, runtime: RuntimeInfo, layer: Layer) -> _Labels | None:
+        """A layer's labels, or None once its runtime has more layers than there can be series.
+
+        A name that is declared late starts new series.
+        """
         owner = self._owner(runtime.id)
-        labels = _labels(runtime, network=row.network_title, layer=row.name, backend=row.backend)
-        if (row, labels) not in owner.layers:
+        labels = _labels(
+            runtime, network=layer.network.title, layer=layer.name, backend=layer.backend
+        )
+        if (layer, labels) not in owner.layers:
             if len(owner.layers) >= self._most:
                 return None
-            owner.namesakes[labels] = rank = owner.namesakes.get(labels, 0) + 1
-            owner.layers[row, labels] = labels + (("namesake", str(rank)),) * (rank > 1)
-        return owner.layers[row, labels]
+            rank = owner.namesakes.get(labels, 0) + 1
+            owner.namesakes[labels] = rank
+            namesake = (("namesake", str(rank)),) if rank > 1 else ()
+            owner.layers[layer, labels] = labels + namesake
+        return owner.layers[layer, labels]
 
-    def _count(self, name: str, labels: Labels, runtime: int | None, amount: float) -> None:
-        if series := self._find((name, "counter", labels), runtime, _HELP[name]):
+    def _count(self, name: str, labels: _Labels, runtime_id: int | None, amount: float) -> None:
+        series = self._find_or_add(_Key(name, _Type.COUNTER, labels), runtime_id, _HELP[name])
+        if series:
             series.value += amount
 
-    def _find(self, key: Key, runtime: int | None, help: str) -> _Series | None:
-        if (series := self._series.get(key)) is None:
-            buckets = np.zeros(len(_BOUNDS_NS) + 1, np.int64) if key[1] == "histogram" else None
-            series = _Series(label_value(help.strip() or "Unnamed"), runtime, buckets=buckets)
-            while self._size + series.weight > self._most and self._departed:
+    def _find_or_add(self, key: _Key, runtime_id: int | None, help: str) -> _Series | None:
+        """The series of a key, or None if it is new and there is no room for it."""
+        series = self._series.get(key)
+        if series is None:
+            series = _Series(label_value(help.strip() or "Unnamed"), runtime_id)
+            if key.type is _Type.HISTOGRAM:
+                series.buckets = np.zeros(len(_BOUNDS_NS) + 1, np.int64)
+            while self._size + series.size > self._most and self._departed:
                 self._forget(next(iter(self._departed)))
-            if self._size + series.weight > self._most:
+            if self._size + series.size > self._most:
                 self._refused += 1
                 return None
-            self._series[key], self._size = series, self._size + series.weight
-        elif series.runtime != runtime:  # a runtime has come back under the same labels
-            self._owner(series.runtime).keys.discard(key)
-            series.runtime = runtime
-        self._owner(runtime).keys.add(key)
+            self._series[key] = series
+            self._size += series.size
+        elif series.runtime_id != runtime_id:  # a runtime has come back under the same labels
+            self._owner(series.runtime_id).keys.discard(key)
+            series.runtime_id = runtime_id
+        self._owner(runtime_id).keys.add(key)
         return series
 
-    def _owner(self, runtime: int | None) -> _Owner:
-        return self._owners.get(runtime) or self._owners.setdefault(runtime, _Owner())
+    def _owner(self, runtime_id: int | None) -> _Owner:
+        if runtime_id not in self._owners:
+            self._owners[runtime_id] = _Owner()
+        return self._owners[runtime_id]
 
-    def _remove(self, key: Key) -> None:
+    def _remove(self, key: _Key) -> None:
         series = self._series.pop(key)
-        self._size -= series.weight
-        self._owner(series.runtime).keys.remove(key)
+        self._size -= series.size
+        self._owner(series.runtime_id).keys.remove(key)
 
-    def _forget(self, runtime: int) -> None:
-        for key in list(self._owner(runtime).keys):
+    def _forget(self, runtime_id: int) -> None:
+        for key in list(self._owner(runtime_id).keys):
             self._remove(key)
-        del self._owners[runtime], self._departed[runtime]
+        del self._owners[runtime_id]
+        del self._departed[runtime_id]
 
 
-def _labels(runtime: RuntimeInfo | None, **more: object) -> Labels:
-    owner = (
-        {"process": runtime.process, "pid": runtime.pid, "runtime": runtime.name} if runtime else {}
-    )
+def _labels(runtime: RuntimeInfo | None, **more: object) -> _Labels:
+    """A runtime's labels, then `more`. Empty ones are left out."""
+    labels = more
+    if runtime:
+        labels = {"process": runtime.process, "pid": runtime.pid, "runtime": runtime.name, **more}
     return tuple(
-        (name, label_value(value))
-        for name, value in (owner | more).items()
-        if value not in (None, "")
+        (name, label_value(value)) for name, value in labels.items() if value not in (None, "")
     )
 
 
-def _key_of(counter: Counter) -> tuple[Key, float]:
+def _key_and_factor(counter: Counter) -> tuple[_Key, float]:
     name, factor = metric_name(counter)
-    category = (
-        counter.category.removeprefix(f"{counter.runtime.name}_")
-        if counter.runtime
-        else counter.category
+    category = counter.category
+    if counter.runtime:
+        category = category.removeprefix(f"{counter.runtime.name}_")
+    labels = _labels(
+        counter.runtime,
+        category=category,
+        counter=counter.name,
+        device=counter.device,
+        core=counter.core,
+        set=counter.counter_set,
     )
-    place = {"device": counter.device, "core": counter.core, "set": counter.counter_set}
-    kind = "gauge" if counter.absolute or counter.multiplier < 0 else "counter"
-    return (
-        name,
-        kind,
-        _labels(counter.runtime, category=category, counter=counter.name, **place),
-    ), factor
+    can_fall = counter.absolute or counter.multiplier < 0
+    return _Key(name, _Type.GAUGE if can_fall else _Type.COUNTER, labels), factor
 
 
-def _single(name: str, kind: str, help: str, value: float) -> Metric:
-    metric = Metric(f"profiling_daemon_{name}", help, kind)
-    metric.add_sample(metric.name + "_total" * (kind == "counter"), {}, value)
-    return metric
+def _add_samples(family: Metric, labels: _Labels, series: _Series) -> None:
+    if series.buckets is None:
+        suffix = "_total" if family.type == _Type.COUNTER else ""
+        family.add_sample(family.name + suffix, dict(labels), series.value)
+        return
+    counts = np.cumsum(series.buckets).tolist()
+    for bound, count in zip([*(_BOUNDS_NS / 1e9), np.inf], counts, strict=True):
+        bound_text = floatToGoString(bound)  # type: ignore[no-untyped-call]
+        family.add_sample(f"{family.name}_bucket", dict(labels, le=bound_text), count)
+    family.add_sample(f"{family.name}_count", dict(labels), counts[-1])
+    family.add_sample(f"{family.name}_sum", dict(labels), series.value)
+
+
+def _gauge(name: str, help: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"profiling_daemon_{name}", help, value)
+
+
+def _total(name: str, help: str, value: float) -> Metric:
+    return CounterMetricFamily(f"profiling_daemon_{name}", help, value)

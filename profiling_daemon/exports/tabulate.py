@@ -1,9 +1,9 @@
-"""The report's tables as text, for the terminal and the page alike. A header that starts with `>` marks figures."""
+"""The report's sentences and tables as text, for the terminal and the page alike."""
 
 from collections import Counter
-from dataclasses import dataclass, field
 
 from profiling_daemon.analysis.report import Document
+from profiling_daemon.exports.grid import Cell, Grid, Share, figure_columns, text_columns
 from profiling_daemon.quantities import (
     format_duration,
     format_number,
@@ -13,149 +13,163 @@ from profiling_daemon.quantities import (
 )
 
 UNKNOWN = "(unknown)"
-_TIMES = ("total_ns", "mean_ns", "p50_ns", "p99_ns")
-
-
-@dataclass(frozen=True, slots=True)
-class Share:
-    """A cell that is drawn with a bar."""
-
-    fraction: float
-
-    def __str__(self) -> str:
-        return f"{self.fraction:.1%}"
-
-
-@dataclass(frozen=True, slots=True)
-class Grid:
-    headers: list[str]
-    rows: list[list[str | Share]] = field(default_factory=list)
+BETWEEN_LAYERS = "(between layers)"
 
 
 def runtime_details(runtime: Document, report: Document) -> str:
-    """Runtimes of one process differ only in their names."""
-    twins = any(
-        other["pid"] == runtime["pid"] and other["name"] != runtime["name"]
-        for other in report["runtimes"]
-    )
-    return f"pid {runtime['pid']}, {runtime['software']}" + f", as {runtime['name']}" * twins
+    """What follows a runtime's process in its heading. Its name tells two in one process apart."""
+    details = f"pid {runtime['pid']}, {runtime['software']}"
+    for other in report["runtimes"]:
+        if other["pid"] == runtime["pid"] and other["name"] != runtime["name"]:
+            return f"{details}, as {runtime['name']}"
+    return details
 
 
 def runtime_line(runtime: Document) -> str:
-    parts = []
-    if last := runtime["last_inference"]:
-        took, age = format_duration(last["duration_ns"]), format_duration(last["age_ns"])
-        parts.append(
+    """Says how a runtime's timeline ended, and what its tables leave out."""
+    sentences = []
+    last = runtime["last_inference"]
+    if last:
+        took = format_duration(last["duration_ns"])
+        age = format_duration(last["age_ns"])
+        sentences.append(
             f"Its last finished inference took {took}, and ended {age} before the capture did."
         )
-    if any(runtime["unfinished"].values()):
-        inferences, layers = runtime["unfinished"].values()
-        parts.append(
-            f"Not counted, as unfinished: {plural(inferences, 'inference')} and {plural(layers, 'layer')}."
-        )
-    return " ".join(parts) or (
-        "" if runtime["networks"] or runtime["entities"] else "No timeline of it was recorded."
-    )
+    unfinished = runtime["unfinished"]
+    if any(unfinished.values()):
+        inferences = plural(unfinished["inferences"], "inference")
+        layers = plural(unfinished["layers"], "layer")
+        sentences.append(f"Not counted, as unfinished: {inferences} and {layers}.")
+    if runtime["untimed_inferences"]:
+        inferences = plural(runtime["untimed_inferences"], "inference")
+        sentences.append(f"Not timed, as asynchronous: {inferences}.")
+    if sentences or runtime["networks"] or runtime["entities"]:
+        return " ".join(sentences)
+    if runtime["timeline_recorded"]:
+        return "Its timeline holds no finished inference."
+    return "No timeline of it was recorded."
 
 
 def network_lines(network: Document) -> list[str]:
+    """A network's heading, and then its latency if any inference finished."""
     inferences = network["inferences"]
-    rate = (
-        f", {format_number(inferences['rate_per_s'])} a second" if inferences["rate_per_s"] else ""
-    )
-    lines = [f"{network['title']}: {plural(inferences['count'], 'inference')}{rate}"]
-    if inferences["count"]:
-        keys = ("first", "mean", "p50", "p99", "max")
-        lines.append(
-            "Latency: "
-            + ", ".join(f"{key} {format_duration(inferences[f'{key}_ns'])}" for key in keys)
-        )
-    return lines
+    heading = f"{network['title']}: {plural(inferences['count'], 'inference')}"
+    if inferences["rate_per_s"]:
+        heading += f", {format_number(inferences['rate_per_s'])} a second"
+    if not inferences["count"]:
+        return [heading]
+    latencies = [
+        f"{figure} {format_duration(inferences[f'{figure}_ns'])}"
+        for figure in ("first", "mean", "p50", "p99", "max")
+    ]
+    return [heading, f"Latency: {', '.join(latencies)}"]
 
 
 def layers(network: Document) -> Grid:
-    """Total is over all executions; mean, p50 and p99 are of one."""
-    nested = any(layer["self_ns"] != layer["total_ns"] for layer in network["layers"])
+    """A network's layers. Type, Parent and Self appear only if some layer has one to show."""
+    listed = network["layers"]
+    texts = ["Layer"]
+    if any(layer["type"] for layer in listed):
+        texts.append("Type")
+    if any(layer["parent"] for layer in listed):
+        texts.append("Parent")
+    texts.append("Backend")
+    figures = ["Count", "Total"]
+    if any(layer["self_ns"] != layer["total_ns"] for layer in listed):
+        figures.append("Self")
+    figures += ["Share", "Mean", "p50", "p99"]
+
+    rows: list[dict[str, Cell]] = [
+        {
+            "Layer": _name(layer),
+            "Type": layer["type"] or "",
+            "Parent": layer["parent"] or "",
+            "Backend": layer["backend"] or "",
+            "Self": format_duration(layer["self_ns"]),
+            "Share": Share(layer["share"]),
+            **_figures(layer),
+        }
+        for layer in listed
+    ]
     between = network["between_layers"]
-    extra = [{**between, "name": "(between layers)", "backend": "", "self_ns": between["total_ns"]}]
-    grid = Grid(
-        [
-            "Layer",
-            "Backend",
-            ">Count",
-            ">Total",
-            *[">Self"] * nested,
-            ">Share",
-            ">Mean",
-            ">p50",
-            ">p99",
-        ]
-    )
-    for layer in network["layers"] + (extra if between["count"] and network["layers"] else []):
-        total, *each = _times(layer)
-        own = [format_duration(layer["self_ns"])] * nested
-        row = [_name(layer), layer["backend"] or "", f"{layer['count']:,}", total, *own]
-        grid.rows.append([*row, Share(layer["share"]), *each])
-    return grid
+    if listed and between["count"]:
+        rows.append(
+            {
+                "Layer": BETWEEN_LAYERS,
+                "Self": format_duration(between["total_ns"]),
+                "Share": Share(between["share"]),
+                **_figures(between),
+            }
+        )
+    return Grid(text_columns(*texts) + figure_columns(*figures), rows)
 
 
 def measurements(network: Document) -> Grid:
-    spans = [{**network["inferences"], "name": network["title"]}, *network["layers"]]
-    names = Counter(layer["name"] for layer in network["layers"])
-
-    def title(span: Document) -> str:
-        ambiguous = names[span["name"]] > 1 and span.get("backend")
-        return f"{_name(span)} ({span['backend']})" if ambiguous else _name(span)
-
-    rows: list[list[str | Share]] = [
-        [title(span), item["name"], f"{item['count']:,}", *_times(item)]
-        for span in spans
-        for item in span["measurements"]
-        if item["total_ns"] is not None
-    ]
-    return Grid(["Span", "Measurement", ">Count", ">Total", ">Mean", ">p50", ">p99"], rows)
+    """The times that were measured on a network's inferences and layers."""
+    namesakes = Counter(layer["name"] for layer in network["layers"])
+    whole = {**network["inferences"], "name": network["title"], "backend": None}
+    rows: list[dict[str, Cell]] = []
+    for span in (whole, *network["layers"]):
+        title = _name(span)
+        if namesakes[span["name"]] > 1 and span["backend"]:
+            title += f" ({span['backend']})"
+        for measurement in span["measurements"]:
+            is_clock_reading = measurement["total_ns"] is None
+            if not is_clock_reading:
+                rows.append(
+                    {"Span": title, "Measurement": measurement["name"], **_figures(measurement)}
+                )
+    figures = figure_columns("Count", "Total", "Mean", "p50", "p99")
+    return Grid(text_columns("Span", "Measurement") + figures, rows)
 
 
 def entities(runtime: Document) -> Grid:
-    rows: list[list[str | Share]] = [
-        [
-            _name(item),
-            f"{item['count']:,}",
-            *(_times(item) if item["kind"] == "entity" else [""] * len(_TIMES)),
-        ]
-        for item in runtime["entities"]
-    ]
-    return Grid(["Backend event", ">Count", ">Total", ">Mean", ">p50", ">p99"], rows)
+    """A backend's own events. An instant has a count and no times."""
+    rows: list[dict[str, Cell]] = []
+    for entity in runtime["entities"]:
+        row: dict[str, Cell] = {"Backend event": _name(entity), "Count": f"{entity['count']:,}"}
+        if entity["kind"] == "entity":
+            row.update(_figures(entity))
+        rows.append(row)
+    figures = figure_columns("Count", "Total", "Mean", "p50", "p99")
+    return Grid(text_columns("Backend event") + figures, rows)
 
 
 def counters(report: Document) -> Grid:
-    """A first delta holds everything so far, so a total may reach back before the capture."""
-    earlier = any(
-        counter.get("total") != counter.get("total_in_capture") for counter in report["counters"]
-    )
-    totals = (
-        {"total_in_capture": ">In capture", "total": ">So far"} if earlier else {"total": ">Total"}
-    )
-    grid = Grid(["Category", "Counter", *totals.values(), ">Mean", ">Max"])
-    for counter in report["counters"]:
-        units = counter["units"]
-        show, suffix = (
-            (format_value, "") if counter["kind"] == "absolute" else (format_rate, "_per_s")
-        )
-        texts = [
-            "" if counter.get(key) is None else format_value(counter[key], units) for key in totals
-        ]
-        texts += [
-            "" if (level := counter[key + suffix]) is None else show(level, units)
-            for key in ("mean", "max")
-        ]
-        grid.rows.append([counter["category"], counter["title"], *texts])
-    return grid
+    """Every counter. There are two totals if some counter's reaches back before the capture."""
+    listed = report["counters"]
+    totals = {"Total": "total"}
+    if any(counter.get("total") != counter.get("total_in_capture") for counter in listed):
+        totals = {"In capture": "total_in_capture", "So far": "total"}
+    rows: list[dict[str, Cell]] = []
+    for counter in listed:
+        if counter["kind"] == "absolute":
+            values = {"Mean": "mean", "Max": "max"}
+            rates = {}
+        else:
+            values = totals
+            rates = {"Mean": "mean_per_s", "Max": "max_per_s"}
+        row: dict[str, Cell] = {"Category": counter["category"], "Counter": counter["title"]}
+        for keys, show in ((values, format_value), (rates, format_rate)):
+            for title, key in keys.items():
+                if counter[key] is not None:
+                    row[title] = show(counter[key], counter["units"])
+        rows.append(row)
+    return Grid(text_columns("Category", "Counter") + figure_columns(*totals, "Mean", "Max"), rows)
 
 
-def _name(row: Document) -> str:
-    return UNKNOWN if row["name"] is None else row["name"] or "(unnamed)"
+def _name(item: Document) -> str:
+    if item["name"] is None:
+        return UNKNOWN
+    return item["name"] or "(unnamed)"
 
 
-def _times(row: Document) -> list[str]:
-    return [format_duration(row[key]) for key in _TIMES]
+def _figures(item: Document) -> dict[str, Cell]:
+    """Total is over all executions. Mean, p50 and p99 are of one."""
+    return {
+        "Count": f"{item['count']:,}",
+        "Total": format_duration(item["total_ns"]),
+        "Mean": format_duration(item["mean_ns"]),
+        "p50": format_duration(item["p50_ns"]),
+        "p99": format_duration(item["p99_ns"]),
+    }

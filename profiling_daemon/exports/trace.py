@@ -1,4 +1,18 @@
-"""A capture in Perfetto's protobuf format."""
+"""A capture in Perfetto's protobuf format.
+
+A trace is a stream of packets. Some describe a track, and the others put an event on one: a slice's
+beginning or end, a counter's value, or an instant. Each track is described when it is first needed:
+
+    process "radar"
+      thread 7                      its first lane; `lanes.py` decides what goes on which
+      thread 7 (overlapping, 1)
+      process: CPU time             a counter of its runtime
+      Lost data
+    host                            a category of the machine's counters
+
+Perfetto knows processes and threads by their ids alone, and those of two containers may collide.
+The later one then gets a stand-in id, and has the real one in its name.
+"""
 
 import itertools
 from collections import defaultdict
@@ -8,16 +22,28 @@ from typing import Any, BinaryIO
 
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
-from profiling_daemon.analysis.findings import Closing, Kind, Loss, Row, Spans, process_of
-from profiling_daemon.analysis.pipe.analyzer import Finding
-from profiling_daemon.analysis.pipe.columns import NONE
-from profiling_daemon.client.events import Sample
-from profiling_daemon.exports.lanes import Lane, Lanes, Step
+from profiling_daemon.analysis.model import (
+    NONE,
+    Attribute,
+    Entity,
+    Executions,
+    Finding,
+    Layer,
+    Loss,
+    Network,
+    RuntimeEnd,
+    Subject,
+    ValueType,
+    process_of,
+)
+from profiling_daemon.client.events import Counter, Sample
+from profiling_daemon.exports.lanes import Home, Lane, Lanes, Step
 from profiling_daemon.exports.tabulate import UNKNOWN
 from protocol.extension import RuntimeInfo
 
 _PACKETS_PER_WRITE = 8192
 _MAX_ID = 2**31 - 1
+_LAYER_ARGUMENTS = ("backend", "type")
 
 
 def write_perfetto(findings: Iterable[Finding], file: BinaryIO) -> None:
@@ -26,32 +52,60 @@ def write_perfetto(findings: Iterable[Finding], file: BinaryIO) -> None:
         match finding:
             case RuntimeInfo():
                 writer.meet(finding)
-            case Spans():
-                writer.spans(finding)
-            case Closing(runtime):
-                writer.close(runtime)
+            case Executions():
+                writer.add_executions(finding)
+            case RuntimeEnd():
+                writer.close(finding.runtime)
             case Sample():
-                writer.sample(finding)
+                writer.add_sample(finding)
             case Loss():
-                writer.loss(finding)
+                writer.add_loss(finding)
     writer.finish()
 
 
 @dataclass(eq=False, slots=True)
 class _Process:
     name: str
-    pid: int  # Perfetto knows a process by this alone, so the second process with one pid gets a stand-in
+    pid: int  # in the trace, so perhaps a stand-in
     seats: list["_Seat"] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
 class _Seat:
-    """A set of lanes. Runtimes that are in one process at once have one each, since their batches interleave."""
+    """A set of lanes. Runtimes in one process at once have one each, as their batches mingle."""
 
     process: _Process
     number: int
-    busy_until: defaultdict[Hashable, list[int]] = field(default_factory=lambda: defaultdict(list))
+    busy_until: defaultdict[Home, list[int]] = field(default_factory=lambda: defaultdict(list))
     taken: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class _Caption:
+    """What all the slices of one subject have in common."""
+
+    name: str
+    category: str
+    arguments: list[tuple[str, str]]
+
+
+def _caption(subject: Subject) -> _Caption:
+    name = subject.title if isinstance(subject, Network) else subject.name
+    arguments = []
+    if isinstance(subject, Layer):
+        if subject.backend:
+            arguments.append(("backend", subject.backend))
+        if subject.type:
+            arguments.append(("type", subject.type))
+    return _Caption(UNKNOWN if name is None else name, subject.kind.value, arguments)
+
+
+def _argument_name(attribute: Attribute) -> str:
+    if attribute.type in (ValueType.TIME, ValueType.MOMENT):
+        return f"{attribute.name} (ns)"
+    if attribute.name in _LAYER_ARGUMENTS:  # Perfetto keeps only one argument of a name
+        return f"{attribute.name} (attribute)"
+    return attribute.name
 
 
 class _Writer:
@@ -63,13 +117,12 @@ class _Writer:
         self._pids: set[int] = set()
         self._thread_owners: dict[int, _Process] = {}
         self._runtimes: dict[int, tuple[_Seat, Lanes]] = {}
-        self._stand_ins = itertools.count(
-            _MAX_ID, -1
-        )  # for ids that are taken, or are really addresses
+        self._stand_ins = itertools.count(_MAX_ID, -1)  # for ids that are taken, or too large
         self._earliest = NONE
-        self._undated: list[Loss] = []
+        self._undated: list[Loss] = []  # these are marked at the trace's start
 
     def meet(self, runtime: RuntimeInfo) -> None:
+        """Gives a new runtime the first free seat of its process."""
         if runtime.id in self._runtimes:
             return
         process = self._process(runtime)
@@ -79,9 +132,9 @@ class _Writer:
         seat.taken = True
         self._runtimes[runtime.id] = seat, Lanes(seat.busy_until)
 
-    def spans(self, spans: Spans) -> None:
-        seat, lanes = self._runtimes[spans.runtime.id]
-        self._draw(seat, lanes.add(spans))
+    def add_executions(self, batch: Executions) -> None:
+        seat, lanes = self._runtimes[batch.runtime.id]
+        self._draw(seat, lanes.add(batch))
 
     def close(self, runtime: RuntimeInfo) -> None:
         seat, lanes = self._runtimes.pop(runtime.id)
@@ -89,47 +142,55 @@ class _Writer:
         seat.taken = False
 
     def _draw(self, seat: _Seat, steps: Iterable[Step]) -> None:
-        titles: dict[Row, tuple[str, str]] = {}
+        captions: dict[Subject, _Caption] = {}
         for lane, item, begins in steps:
             track = self._tracks.get((seat, lane)) or self._lane_track(seat, lane)
             if not begins:
                 self._event(item.end, track, TrackEvent.TYPE_SLICE_END)
                 continue
-            row = item.row
-            if row not in titles:
-                name = row.network_title if row.kind is Kind.INFERENCE else row.name
-                titles[row] = UNKNOWN if name is None else name, row.kind.value
+            if item.subject not in captions:
+                captions[item.subject] = _caption(item.subject)
+            caption = captions[item.subject]
             event = self._event(item.start, track, TrackEvent.TYPE_SLICE_BEGIN)
-            event.name, category = titles[row]
-            event.categories.append(category)
-            if row.backend:
-                event.debug_annotations.add(name="backend", string_value=row.backend)
-            for name, nanoseconds in item.measurements or ():
-                event.debug_annotations.add(name=f"{name} (ns)", int_value=nanoseconds)
+            event.name = caption.name
+            event.categories.append(caption.category)
+            for name, text in caption.arguments:
+                event.debug_annotations.add(name=name, string_value=text)
+            for attribute, value in item.attributes or ():
+                if isinstance(value, str):
+                    event.debug_annotations.add(name=_argument_name(attribute), string_value=value)
+                else:
+                    event.debug_annotations.add(name=_argument_name(attribute), int_value=value)
 
-    def sample(self, sample: Sample) -> None:
-        """A rate is drawn over the interval in which it held. A first delta has none."""
+    def add_sample(self, sample: Sample) -> None:
+        """Draws a level, or a rate from the start of its interval. A first delta has no rate."""
         counter = sample.counter
-        if (value := sample.value if counter.absolute else sample.rate) is None:
+        value = sample.value if counter.absolute else sample.rate
+        if value is None:
             return
-        if counter not in self._tracks:
-            parent = (
-                self._track_of(counter.runtime)
-                if counter.runtime
-                else self._group(counter.category)
-            )
-            own = (
-                counter.category.removeprefix(f"{counter.runtime.name}_") if counter.runtime else ""
-            )
-            units = (counter.units or "") + ("" if counter.absolute else "/s")
-            name = f"{own}: " * bool(own) + counter.title + f" ({units})" * bool(units)
-            self._describe(counter, name=name, parent_uuid=parent, counter={"unit_name": units})
-        time = sample.timestamp_ns - (0 if counter.absolute else sample.interval_ns or 0)
-        self._event(
-            time, self._tracks[counter], TrackEvent.TYPE_COUNTER
-        ).double_counter_value = value
+        time = sample.timestamp_ns
+        if not counter.absolute:
+            time -= sample.interval_ns or 0
+        track = self._tracks.get(counter) or self._counter_track(counter)
+        self._event(time, track, TrackEvent.TYPE_COUNTER).double_counter_value = value
 
-    def loss(self, loss: Loss) -> None:
+    def _counter_track(self, counter: Counter) -> int:
+        name = counter.title
+        if counter.runtime:
+            parent = self._track_of(counter.runtime)
+            category = counter.category.removeprefix(f"{counter.runtime.name}_")
+            if category:
+                name = f"{category}: {name}"
+        else:
+            parent = self._group(counter.category)
+        units = counter.units or ""
+        if not counter.absolute:
+            units += "/s"
+        if units:
+            name += f" ({units})"
+        return self._describe(counter, name=name, parent_uuid=parent, counter={"unit_name": units})
+
+    def add_loss(self, loss: Loss) -> None:
         if not all(loss.times):
             self._undated.append(loss)
         for time in filter(None, loss.times):
@@ -142,9 +203,8 @@ class _Writer:
 
     def _mark(self, loss: Loss, time: int) -> None:
         parent = self._track_of(loss.runtime) if loss.runtime else None
-        track = self._tracks.get(("loss", parent)) or self._describe(
-            ("loss", parent), name="Lost data", parent_uuid=parent
-        )
+        key = ("loss", parent)
+        track = self._tracks.get(key) or self._describe(key, name="Lost data", parent_uuid=parent)
         event = self._event(time, track, TrackEvent.TYPE_INSTANT)
         event.name = "gap"
         event.categories.append("gap")
@@ -155,9 +215,8 @@ class _Writer:
         if key not in self._processes:
             pid = runtime.pid & _MAX_ID
             if pid in self._pids:
-                self._processes[key] = _Process(
-                    f"{runtime.process} (pid {runtime.pid})", next(self._stand_ins)
-                )
+                name = f"{runtime.process} (pid {runtime.pid})"
+                self._processes[key] = _Process(name, next(self._stand_ins))
             else:
                 self._processes[key] = _Process(runtime.process, pid)
                 self._pids.add(pid)
@@ -171,7 +230,7 @@ class _Writer:
         return self._tracks.get(process) or self._describe(process, process=description)
 
     def _thread_track(self, process: _Process, thread: int) -> int:
-        """Perfetto knows a thread by its id alone, too. A main thread has the id of its process."""
+        """A thread's track. Only a main thread may have the id of a process, and only its own."""
         key = process, thread
         if key not in self._tracks:
             self._process_track(process)
@@ -187,16 +246,18 @@ class _Writer:
         return self._tracks.get(("group", name)) or self._describe(("group", name), name=name)
 
     def _lane_track(self, seat: _Seat, lane: Lane) -> int:
-        home, index = lane
-        name = (home.name or UNKNOWN) if isinstance(home, Row) else f"thread {home}"
-        if isinstance(home, int) and seat.number:
-            name += f", runtime {seat.number + 1}"
-        if index:
-            name += f" (overlapping, {index})"
-        if index or not isinstance(home, int):
-            return self._describe(
-                (seat, lane), name=name, parent_uuid=self._process_track(seat.process)
-            )
+        home = lane.home
+        if isinstance(home, Entity):
+            name = home.name or UNKNOWN
+        elif seat.number:
+            name = f"thread {home}, runtime {seat.number + 1}"
+        else:
+            name = f"thread {home}"
+        if lane.number:
+            name += f" (overlapping, {lane.number})"
+        if lane.number or isinstance(home, Entity):
+            process = self._process_track(seat.process)
+            return self._describe((seat, lane), name=name, parent_uuid=process)
         thread = self._thread_track(seat.process, home)
         if seat.number:
             return self._describe((seat, lane), name=name, parent_uuid=thread)
@@ -204,7 +265,9 @@ class _Writer:
         return thread
 
     def _describe(self, key: Hashable, **fields: Any) -> int:
-        self._tracks[key] = uuid = len(self._tracks) + 1
+        """Adds a track, and returns its id."""
+        uuid = len(self._tracks) + 1
+        self._tracks[key] = uuid
         self._trace.packet.add(track_descriptor={"uuid": uuid, **fields})
         return uuid
 
@@ -216,9 +279,11 @@ class _Writer:
         elif time < self._earliest:
             self._earliest = time
         packet = self._trace.packet.add()
-        packet.timestamp, packet.trusted_packet_sequence_id = time, 1
+        packet.timestamp = time
+        packet.trusted_packet_sequence_id = 1
         event = packet.track_event
-        event.track_uuid, event.type = track, kind
+        event.track_uuid = track
+        event.type = kind
         return event
 
     def _flush(self) -> None:
