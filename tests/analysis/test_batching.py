@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
 import protocol as p
-from profiling_daemon.analysis.pipe.analyzer import Analyzer
+from profiling_daemon.analysis.pipe.reader import PipeReader
 from profiling_daemon.analysis.report import document
 from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.client.stream import Decoder
@@ -34,14 +34,14 @@ quick = settings(max_examples=60, suppress_health_check=[HealthCheck.too_slow])
 
 def findings(chunks, batch_size=1, live=False):
     """By default a batch ends with each chunk. A `live` reader also asks for results there."""
-    analyzer = Analyzer(batch_size)
+    reader = PipeReader(batch_size)
     decoder = Decoder()
     for chunk in chunks:
         for event in decoder.feed(chunk):
-            yield from analyzer.feed(event)
+            yield from reader.feed(event)
         if live:
-            yield from analyzer.catch_up(0)
-    yield from analyzer.read([])
+            yield from reader.catch_up(0)
+    yield from reader.read([])
 
 
 class Kept(io.BytesIO):

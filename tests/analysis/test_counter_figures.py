@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import protocol as p
-from profiling_daemon.analysis.pipe.analyzer import Analyzer
+from profiling_daemon.analysis.pipe.reader import PipeReader
 from profiling_daemon.analysis.report import document
 from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.client.stream import Decoder
@@ -90,7 +90,7 @@ class Recorder:
         self.session.flush(force=True)
         self.write(self._machine.clock())
         self.session.close()
-        report = document(Summary(Analyzer().read(Decoder().feed(b"".join(self.stream)))))
+        report = document(Summary(PipeReader().read(Decoder().feed(b"".join(self.stream)))))
         return next(({**row, "duration_ns": report["duration_ns"]} for row in report["counters"]), None)
 
 

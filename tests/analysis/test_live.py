@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from profiling_daemon.analysis.pipe.analyzer import Analyzer
+from profiling_daemon.analysis.model import backend_of
+from profiling_daemon.analysis.pipe.reader import PipeReader
 from profiling_daemon.analysis.recent import Recent
 from profiling_daemon.client.stream import Decoder
 from profiling_daemon.exports.prometheus import Metrics
@@ -22,19 +23,21 @@ class Top:
         self.recent.tick(now)
 
     def counts(self):
-        return {(each.row.name, each.row.backend): each.count for each in self.recent.runtimes[1].rows()}
+        return {
+            (each.subject.name, backend_of(each.subject)): each.count for each in self.recent.runtimes[1].subjects()
+        }
 
 
 class Exporter:
     def __init__(self):
-        self.analyzer = Analyzer()
+        self.reader = PipeReader()
         self.metrics = Metrics(60)
 
     def read(self, events, now):
         for event in events:
-            for finding in self.analyzer.feed(event):
+            for finding in self.reader.feed(event):
                 self.metrics.add(finding, now)
-        for finding in self.analyzer.catch_up(now):
+        for finding in self.reader.catch_up(now):
             self.metrics.add(finding, now)
 
     def counts(self):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import protocol as p
-from profiling_daemon.analysis.pipe.analyzer import Analyzer
 from profiling_daemon.analysis.pipe.coverage import Coverage
+from profiling_daemon.analysis.pipe.reader import PipeReader
 from profiling_daemon.analysis.recent import Recent
 from profiling_daemon.analysis.report import document
 from profiling_daemon.analysis.summary import Summary
@@ -23,7 +23,7 @@ INFO = x.RuntimeInfo(1, 42, "app_42", "app", timeline=True)
 
 
 def report_of_chunks(*chunks):
-    return document(Summary(Analyzer().read(events_of(*chunks))))
+    return document(Summary(PipeReader().read(events_of(*chunks))))
 
 
 def seconds_at_100_a_second(loss):
@@ -77,7 +77,7 @@ def test_asynchronous_inferences_have_no_latency_in_any_view(home):
     recent.tick(2)
     assert (recent.runtimes[1].latency, recent.runtimes[1].rate) == (None, None)
     assert "asynchronous Execute" in recent.last_loss.cause
-    for finding in Analyzer().read(events):
+    for finding in PipeReader().read(events):
         metrics.add(finding, 0)
     assert [family.name for family in metrics.families(None) if "timeline" in family.name] == [
         "profiling_timeline_gaps"

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import protocol as p
-from profiling_daemon.analysis.pipe.analyzer import Analyzer
 from profiling_daemon.analysis.pipe.holes import SharedHoles
+from profiling_daemon.analysis.pipe.reader import PipeReader
 from profiling_daemon.analysis.report import NO_TIMELINE, document
 from profiling_daemon.analysis.statistics import Distribution
 from profiling_daemon.analysis.summary import Summary
@@ -25,7 +25,7 @@ WITH_TIMELINE = [name for name, expected in EXPECTED.items() if "layers" in expe
 
 def report_of_packets(packets, batch_size=1 << 20):
     decoder = Decoder()
-    return document(Summary(Analyzer(batch_size).read(event for data in packets for event in decoder.feed(data))))
+    return document(Summary(PipeReader(batch_size).read(event for data in packets for event in decoder.feed(data))))
 
 
 def check(report, name):

@@ -9,7 +9,7 @@ from pathlib import Path
 import protocol as p
 from profiling_daemon import CaptureError
 from profiling_daemon.analysis import report
-from profiling_daemon.analysis.pipe.analyzer import Analyzer
+from profiling_daemon.analysis.pipe.reader import PipeReader
 from profiling_daemon.cli import dump
 from profiling_daemon.client.capture import read_events, read_stream
 from profiling_daemon.daemon.source import TimelineSource
@@ -65,7 +65,7 @@ def capture(data):
                 dump.dump(path)
         else:
             write = trace.write_perfetto if len(data) % 4 == 2 else table.write_csv
-            write(Analyzer(2048).read(read_events(path)), io.BytesIO())
+            write(PipeReader(2048).read(read_events(path)), io.BytesIO())
 
 
 TARGETS = {target.__name__: target for target in (parser, stream, capture)}

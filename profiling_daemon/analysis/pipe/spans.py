@@ -6,11 +6,17 @@ until `_HORIZON` more bytes of its timeline have been read. If it is then not un
 settled, it waits on, up to `_PATIENCE`. A live reader cannot wait for bytes that may never come, and counts seconds.
 """
 
-from weakref import WeakValueDictionary
-
 import numpy as np
 
-from profiling_daemon.analysis.findings import Kind, Measured, Row, Spans
+from profiling_daemon.analysis.model import (
+    Attribute,
+    AttributeValues,
+    Executions,
+    Kind,
+    Layer,
+    Subject,
+    ValueType,
+)
 from profiling_daemon.analysis.pipe.columns import (
     NONE,
     Ints,
@@ -24,8 +30,10 @@ from profiling_daemon.analysis.pipe.columns import (
 from profiling_daemon.analysis.pipe.coverage import Coverage
 from profiling_daemon.analysis.pipe.lives import CLASS, DURATION, GUID, START, THREAD, Lives
 from profiling_daemon.analysis.pipe.names import Names
+from profiling_daemon.analysis.pipe.subjects import Subjects
 from protocol.extension import RuntimeInfo
 from protocol.timeline import MEASUREMENT_PREFIX, Link
+from protocol.vocabulary import CLOCK_READINGS
 
 _HORIZON = 256 << 10
 _PATIENCE = 4 << 20
@@ -47,9 +55,8 @@ class SpanFinder:
         self.joined_at: int | None = (
             None  # the first GUID that we were there for, if we joined in mid-flow
         )
-        self._rows: WeakValueDictionary[tuple[int, ...], Row] = (
-            WeakValueDictionary()
-        )  # while a reader holds them
+        self.subjects = Subjects(self.names)
+        self.layers_run: set[Layer] = set()
         self._inferences = Lookup()  # -> its network
         self._executions = Lookup()  # -> its workload
         self._parents = Lookup()  # execution -> its inference
@@ -93,12 +100,12 @@ class SpanFinder:
         self._finished += count
         self._waiting = np.concatenate([self._waiting, np.vstack([lives, *stamps])], axis=1)
 
-    def take(self, runtime: RuntimeInfo) -> Spans | None:
+    def take(self, runtime: RuntimeInfo) -> Executions | None:
         """The spans that the timeline has left far enough behind."""
         behind = self._bytes - self._waiting[_BYTES]
         return self._settle(runtime, behind[behind >= _HORIZON] >= _PATIENCE)
 
-    def take_live(self, runtime: RuntimeInfo, now: float) -> Spans | None:
+    def take_live(self, runtime: RuntimeInfo, now: float) -> Executions | None:
         """Every span that is understood, or has waited long enough. `now` is in seconds."""
         now_ms = int(now * 1000)
         noticed = self._waiting[_NOTICED_MS]
@@ -108,7 +115,7 @@ class SpanFinder:
         )
         return self._settle(runtime, overdue)
 
-    def take_all(self, runtime: RuntimeInfo) -> Spans | None:
+    def take_all(self, runtime: RuntimeInfo) -> Executions | None:
         return self._settle(runtime, np.ones(self._waiting.shape[1], np.bool_))
 
     def forget_labels(self) -> None:
@@ -117,9 +124,9 @@ class SpanFinder:
             unsettled = self._titles.get(
                 np.concatenate([self.lives.unfinished, self._waiting[GUID]])
             )
-            self.names.prune([*unsettled.tolist(), *(row.subject for row in self._rows.values())])
+            self.names.prune([*unsettled.tolist(), *self.subjects.entity_labels])
 
-    def _settle(self, runtime: RuntimeInfo, overdue: Mask) -> Spans | None:
+    def _settle(self, runtime: RuntimeInfo, overdue: Mask) -> Executions | None:
         """Considers as many of the waiting lives as `overdue` is long."""
         spans = self._settle_first(runtime, overdue) if len(overdue) else None
         self._abandoned[0] += len(self._inferences.trim())
@@ -128,7 +135,7 @@ class SpanFinder:
             table.trim()
         return spans
 
-    def _settle_first(self, runtime: RuntimeInfo, overdue: Mask) -> Spans | None:
+    def _settle_first(self, runtime: RuntimeInfo, overdue: Mask) -> Executions | None:
         lives, later = np.split(self._waiting, [len(overdue)], axis=1)
         guid = lives[GUID]
         kind, network, subject, workload, understood = self._identify(lives)
@@ -163,7 +170,7 @@ class SpanFinder:
         columns = guid, parent, lives[THREAD], lives[START], lives[DURATION], own, turn
         guid, parent, thread, start, duration, own, turn = (column[chosen] for column in columns)
         bounds = [*firsts.tolist(), len(chosen)]
-        return Spans(
+        return Executions(
             runtime, rows, bounds, guid, parent, thread, start, duration, own, turn, measured
         )
 
@@ -279,20 +286,22 @@ class SpanFinder:
         backend[unknown] = self._backends.get(workload[unknown])
         return backend
 
-    def _group(self, keys: Ints) -> tuple[list[Row], Ints]:
+    def _group(self, keys: Ints) -> tuple[list[Subject], Ints]:
         """The rows of spans that are sorted by kind, network, subject and backend, and where each row's begin."""
         firsts = np.unique(np.concatenate([runs(key) for key in keys]))
-        rows = []
-        for key in map(tuple, keys[:, firsts].T.tolist()):
-            kind, network, subject, backend = key
-            row = self._rows.get(key)
-            if row is None:
-                row = self._rows[key] = Row(self.names, _KINDS[kind], network, subject)
-            row.backend = row.backend or self.names.label(backend)
-            rows.append(row)
+        rows: list[Subject] = []
+        for kind, network, subject, backend in keys[:, firsts].T.tolist():
+            if kind == _INFERENCE:
+                rows.append(self.subjects.network(network))
+            elif kind == _LAYER:
+                layer = self.subjects.layer(network, subject, backend)
+                self.layers_run.add(layer)
+                rows.append(layer)
+            else:
+                rows.append(self.subjects.entity(_KINDS[kind], subject))
         return rows, firsts
 
-    def _measured(self, guids: Ints, rows: list[Row], firsts: Ints) -> list[Measured]:
+    def _measured(self, guids: Ints, rows: list[Subject], firsts: Ints) -> list[AttributeValues]:
         if not self._measurements.size:
             return []
         places = Lookup()
@@ -311,7 +320,7 @@ class SpanFinder:
         )
         names = [self._measurement_name(attribute[group[0]]) for group in groups]
         return [
-            Measured(rows[row[group[0]]], name, span[group], value[group])
+            AttributeValues(rows[row[group[0]]], _measurement(name), span[group], value[group])
             for name, group in zip(names, groups, strict=True)
             if name is not None
         ]
@@ -321,6 +330,11 @@ class SpanFinder:
         return (
             text.removeprefix(MEASUREMENT_PREFIX) if text.startswith(MEASUREMENT_PREFIX) else None
         )
+
+
+def _measurement(name: str) -> Attribute:
+    value_type = ValueType.MOMENT if name.endswith(CLOCK_READINGS) else ValueType.TIME
+    return Attribute(name, value_type, measured=True)
 
 
 def _move(guids: Ints, source: Lookup, target: Lookup) -> None:

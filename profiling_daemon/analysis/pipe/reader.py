@@ -5,13 +5,15 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from profiling_daemon.analysis.findings import (
-    Closing,
+from profiling_daemon.analysis.model import (
     Culprit,
+    Finding,
     Loss,
+    Note,
     Outage,
-    Spans,
+    RuntimeEnd,
     Stretch,
+    Topic,
     process_of,
 )
 from profiling_daemon.analysis.pipe import asynchronous
@@ -35,17 +37,20 @@ _TOO_MANY = (
 )
 _UNDECODABLE = with_header(Header.TIMELINE_MESSAGES, b"\xff" * 4)
 
-Finding = (
-    Spans
-    | Loss
-    | Outage
-    | Closing
-    | Sample
-    | x.RuntimeInfo
-    | x.RuntimeLeft
-    | x.Clock
-    | x.Refusal
-    | x.ReplayEnd
+_UNNAMED_LAYERS = Note(
+    Topic.UNNAMED_LAYERS,
+    "some layers have no name, because their declarations were lost, cut short or never sent. "
+    "Arm NN sends them all only if the program sets m_TimelineEnabled and starts after the daemon.",
+)
+_LATE_START = Note(
+    Topic.LATE_START,
+    "its timeline was turned on after a network had loaded, so the first inferences may be "
+    "missing. m_TimelineEnabled records them all.",
+)
+_HIDDEN_LOSSES = Note(
+    Topic.HIDDEN_LOSSES,
+    "it numbers its records along with another runtime, so its drops show only while both send a "
+    "timeline.",
 )
 
 
@@ -100,8 +105,15 @@ class _Timeline:
             yield Loss(
                 Culprit.RUNTIME, cause, self.info, [self.latest_ns], spans=finder.lives.backwards
             )
-        yield Closing(
-            self.info, finder.names, *finder.unfinished, self._records, self.shared is not None
+        notes = []
+        if any(layer.name is None for layer in finder.layers_run):
+            notes.append(_UNNAMED_LAYERS)
+        elif finder.names.structure.last_late_link:
+            notes.append(_LATE_START)
+        if self.shared and self._records:
+            notes.append(_HIDDEN_LOSSES)
+        yield RuntimeEnd(
+            self.info, *finder.unfinished, self._records, self.shared is not None, tuple(notes)
         )
 
     def _read(self) -> Iterator[Finding]:
@@ -110,6 +122,7 @@ class _Timeline:
         size = self.thread_id_size = self.thread_id_size or self._guess(data, ends)
         records = Records(data, ends, self._order, size or 8)
         self._finder.names.read(records, self._order, size or 8)
+        self._finder.subjects.rename()
         if len(records.malformed):
             times = self._times_before(records, records.ends[records.malformed]).tolist()
             yield Loss(Culprit.RUNTIME, _MALFORMED, self.info, times, packets=len(times))
@@ -130,7 +143,14 @@ class _Timeline:
             if len(untimed):
                 self._holes.explain(found.next_guid)
                 times = self._times_before(records, found.end_at).tolist()
-                yield Loss(Culprit.RUNTIME, asynchronous.CAUSE, self.info, times, spans=len(times))
+                yield Loss(
+                    Culprit.RUNTIME,
+                    asynchronous.CAUSE,
+                    self.info,
+                    times,
+                    spans=len(times),
+                    untimed=True,
+                )
         finder.read(records, offset, untimed)
         yield from self._dropped(self._holes.read(records, finder.names, offset))
         data = records.links[Link.DATA]
@@ -212,7 +232,7 @@ def _joined(runs: list[TimelineRun]) -> tuple[bytes, Ints]:
     return b"".join(packets), np.cumsum([len(packet) for packet in packets])
 
 
-class Analyzer:
+class PipeReader:
     """For live use, call `catch_up` whenever results are wanted. It also forgets labels that have had their day."""
 
     def __init__(self, batch_size: int = BATCH_SIZE) -> None:

@@ -1,0 +1,121 @@
+"""Makes the model's networks, layers and entities from GUIDs, one object for each.
+
+A subject is handed out with its first execution, which may come before its name. So `rename` fills
+in what has been declared since.
+
+Nothing declares a layer's parent. It is taken from the layer's earliest execution, so that it does
+not depend on which executions were read together.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from profiling_daemon.analysis.model import NONE, Entity, Kind, Layer, Network
+from profiling_daemon.analysis.pipe.columns import unsigned
+from profiling_daemon.analysis.pipe.names import Names
+from protocol.vocabulary import Word
+
+
+class _LayerKey(NamedTuple):
+    network: int
+    layer: int
+    backend: int  # the label of its name
+
+
+class Sighting(NamedTuple):
+    """One execution of a layer."""
+
+    start: int
+    execution: int  # breaks a tie, since the outer of two executions is numbered first
+    around: Layer | None  # None if it ran directly in its inference
+
+
+class Subjects:
+    """The subjects of one runtime. Any GUID may be NONE, for not known."""
+
+    def __init__(self, declarations: Names) -> None:
+        self._declarations = declarations
+        self._networks: dict[int, Network] = {}
+        self._layers: dict[_LayerKey, Layer] = {}
+        self._earliest: dict[Layer, Sighting] = {}
+        # A backend may make up names without end, so an entity lasts only while a view holds it.
+        self._entities: WeakValueDictionary[tuple[Kind, int], Entity] = WeakValueDictionary()
+        self._unnamed_entities: WeakValueDictionary[tuple[Kind, int], Entity]
+        self._unnamed_entities = WeakValueDictionary()
+
+    def network(self, guid: int) -> Network:
+        if guid not in self._networks:
+            identifier = None if guid == NONE else str(unsigned(guid))
+            name = self._declarations.mark(guid, Word.NAME)
+            self._networks[guid] = Network(identifier, name, order=guid)
+        return self._networks[guid]
+
+    def layer(self, network: int, guid: int, backend: int) -> Layer:
+        key = _LayerKey(network, guid, backend)
+        if key not in self._layers:
+            self._layers[key] = Layer(self.network(network), order=guid)
+            self._describe_layer(key)
+        return self._layers[key]
+
+    def entity(self, kind: Kind, label: int) -> Entity:
+        """A backend's entity or instant, which is known by the label of its name."""
+        entity = self._entities.get((kind, label))
+        if entity is None:
+            entity = Entity(kind, self._declarations.label(label), order=label)
+            self._entities[kind, label] = entity
+            if entity.name is None:
+                self._unnamed_entities[kind, label] = entity
+        return entity
+
+    @property
+    def entity_labels(self) -> list[int]:
+        """The labels that name the entities which some view still holds."""
+        return [label for _, label in self._entities]
+
+    def rename(self) -> None:
+        """Brings names, types and backends up to date with the declarations."""
+        for guid, network in self._networks.items():
+            network.name = self._declarations.mark(guid, Word.NAME)
+        for key in self._layers:
+            self._describe_layer(key)
+        for (kind, label), entity in list(self._unnamed_entities.items()):
+            entity.name = self._declarations.label(label)
+            if entity.name is not None:
+                del self._unnamed_entities[kind, label]
+
+    def place_layers(self, sightings: Iterable[tuple[Layer, Sighting]]) -> None:
+        """Gives each layer the parent that it had in its earliest execution so far."""
+        moved = False
+        for layer, sighting in sightings:
+            if layer not in self._earliest or _rank(sighting) < _rank(self._earliest[layer]):
+                self._earliest[layer] = sighting
+                moved = True
+        if moved:
+            for layer, sighting in self._earliest.items():
+                layer.parent = sighting.around
+            self._break_circles()
+
+    def _describe_layer(self, key: _LayerKey) -> None:
+        layer = self._layers[key]
+        layer.name = self._declarations.mark(key.layer, Word.NAME)
+        layer.type = self._declarations.mark(key.layer, Word.LAYER_TYPE)
+        layer.backend = layer.backend or self._declarations.label(key.backend)
+
+    def _break_circles(self) -> None:
+        """Where parents lead in a circle, the layer that ran first becomes the outermost."""
+        visited: set[Layer] = set()
+        for first in self._earliest:
+            path: list[Layer] = []
+            layer: Layer | None = first
+            while layer is not None and layer not in visited:
+                visited.add(layer)
+                path.append(layer)
+                layer = layer.parent
+            if layer is not None and layer in path:
+                circle = path[path.index(layer) :]
+                min(circle, key=lambda member: _rank(self._earliest[member])).parent = None
+
+
+def _rank(sighting: Sighting) -> tuple[int, int]:
+    return sighting.start, sighting.execution
