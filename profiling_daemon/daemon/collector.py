@@ -35,15 +35,13 @@ class Collector:
         self._note_state()
 
     def collect_if_due(self) -> None:
-        if (
-            self._departed_bytes() - self._departed_before > _URGENT_DEPARTED_BYTES
-            or self._has_grown()
-        ):
+        newly_departed = self._departed_bytes() - self._departed_before
+        if newly_departed > _URGENT_DEPARTED_BYTES or self._has_grown():
             gc.collect()
             self._note_state()
 
     def _has_grown(self) -> bool:
-        promotions = gc.get_count()[2]
+        promotions = _promotions()
         if promotions == self._promotions:  # nothing has grown old, so spare the counting
             return False
         self._promotions = promotions
@@ -53,4 +51,10 @@ class Collector:
     def _note_state(self) -> None:
         self._blocks_before = sys.getallocatedblocks()
         self._departed_before = self._departed_bytes()
-        self._promotions = gc.get_count()[2]
+        self._promotions = _promotions()
+
+
+def _promotions() -> int:
+    """Returns how often objects have joined the oldest generation since it was last collected."""
+    _young, _middle, oldest = gc.get_count()
+    return oldest

@@ -1,4 +1,15 @@
-"""One client's connection. To a client, the daemon is a PIPE target that also speaks family 32."""
+"""Serves one client. To a client, the daemon is a PIPE target that also speaks family 32.
+
+    greeted     we have sent our metadata; it may send a `Scope`
+    attached    it has acknowledged, and has a `Session` with the service
+    closing     it has left or been dismissed, and is sent nothing new
+
+A plain PIPE host gets no packet of family 32. A client counts as *extended* from its first command
+that shows that it understands them.
+
+Nothing is written straight to the socket once it is attached. Packets wait in its `Outbox`, and
+`flush` moves them on for as long as the socket takes them, so a slow client holds up nobody.
+"""
 
 import asyncio
 import os
@@ -28,6 +39,7 @@ _MAX_COMMAND_SIZE = 4 + 2 * (p.MAX_UID + 1)  # a selection of every counter
 _MAX_PATTERNS_SIZE = 16384
 _WRITE_SIZE = 128 << 10
 _BEHIND_BYTES = 1 << 20  # past this, its values are added up instead of queued
+_BEHIND_BYTES_WHEN_PAUSED = 32 << 10  # the same, while its socket is full
 _KEEPER_SILENT = "the keeper did not answer, so a program that has just ended may be missing"
 
 # A client that sends one of these understands family 32.
@@ -106,7 +118,7 @@ class ClientConnection(asyncio.Protocol):
         self._session: Session | None = None
         self._scope = x.Scope()
         self._extended = False
-        self._paused = False
+        self._paused = False  # its socket is full
         self._was_behind = False
         self._closing = False
         self._malformed = 0
@@ -161,8 +173,9 @@ class ClientConnection(asyncio.Protocol):
 
     @property
     def ready(self) -> bool:
-        """A client that is behind only on timelines still gets its values, queued among them."""
-        return self.outbox.lasting_bytes < (_BEHIND_BYTES // 32 if self._paused else _BEHIND_BYTES)
+        """Whether it can take more counter values. Being behind on timelines does not count."""
+        limit = _BEHIND_BYTES_WHEN_PAUSED if self._paused else _BEHIND_BYTES
+        return self.outbox.lasting_bytes < limit
 
     def write(self, data: bytes) -> None:
         self.outbox.put(data)
@@ -172,11 +185,12 @@ class ClientConnection(asyncio.Protocol):
         self.tell(x.Refusal(backend_id, reason))
 
     def tell(self, packet: p.Packet) -> None:
+        """Queues a packet of family 32, if the client understands those."""
         if self._extended and self._session:
             self.write(encode(packet))
 
     def sees(self, source: object) -> bool:
-        """A client that is limited to some programs sees no plug-in's timeline."""
+        """Whether a runtime is within its scope. A client with a scope sees no plug-in."""
         if not self._scope.pid:
             return True
         lineage = source.lineage if isinstance(source, TimelineSource) else None
@@ -184,10 +198,8 @@ class ClientConnection(asyncio.Protocol):
 
     def relay(self, source: TimelineSource, data: bytes, packets: int) -> None:
         self.outbox.put_timeline(source, data, packets)
-        if (
-            self.outbox.timeline_bytes > min(_WRITE_SIZE, self._limits.client_queue // 2)
-            and not self._paused
-        ):
+        worth_a_write = min(_WRITE_SIZE, self._limits.client_queue // 2)
+        if self.outbox.timeline_bytes > worth_a_write and not self._paused:
             self.flush()
         else:
             self._shared.flush_soon(self)
@@ -198,6 +210,7 @@ class ClientConnection(asyncio.Protocol):
             self._shared.flush_soon(self)
 
     def flush(self) -> None:
+        """Writes what the socket will take, and dismisses a client that is owed too much."""
         if self._closing:
             return
         lookout.watch()
@@ -207,7 +220,7 @@ class ClientConnection(asyncio.Protocol):
         if self.outbox.lasting_bytes > self._limits.client_backlog + self._limits.flight_recorder:
             self.dismiss("it stopped reading, and what it is owed passed limits.client_backlog")
         elif self._session and self._was_behind and self.ready:
-            self._session.flush()
+            self._session.flush()  # the values that were added up meanwhile
         self._was_behind = not self.ready
 
     def finish(self, reason: str) -> None:
@@ -216,14 +229,15 @@ class ClientConnection(asyncio.Protocol):
             self._session.flush(force=True)
         while self._write_some():
             pass
-        self._close(reason, self._extended)
+        self._close(reason, explain=self._extended)
 
     def dismiss(self, reason: str) -> None:
+        """Says goodbye at once, without what it is owed."""
         log.warning("closed a client's connection", client=self._peer, cause=reason)
-        self._close(reason, self._extended or not self._session)
+        self._close(reason, explain=self._extended or not self._session)
 
     def dropped(self) -> dict[str, int]:
-        """How much timeline data it was too slow for."""
+        """Returns how much timeline data it was too slow for."""
         return {
             "dropped_bytes": self.outbox.dropped_bytes,
             "dropped_packets": self.outbox.dropped_packets,
@@ -259,23 +273,25 @@ class ClientConnection(asyncio.Protocol):
             return
         self._leave()
         if not self._transport.is_closing():
-            self._transport.write(encode(x.Goodbye(reason)) if explain else b"")
+            if explain:
+                self._transport.write(encode(x.Goodbye(reason)))
             self._transport.close()
         self._deadline.cancel()
         self._deadline = self._loop.call_later(self._limits.handshake_time, self._transport.abort)
 
     def _leave(self) -> None:
-        if not self._closing:
-            self._closing = True
-            session = self._session
-            self._session = None
-            self._shared.clients.pop(self, None)
-            self._shared.totals.update(self.dropped())
-            self._daemon.on_change()
-            if session:
-                session.close()
-                log.debug("client left", client=self._peer)
-            self.outbox = Outbox(0)
+        if self._closing:
+            return
+        self._closing = True
+        session = self._session
+        self._session = None
+        self._shared.clients.pop(self, None)
+        self._shared.totals.update(self.dropped())
+        self._daemon.on_change()
+        if session:
+            session.close()
+            log.debug("client left", client=self._peer)
+        self.outbox = Outbox(0)  # frees what it was owed
 
     def _handle(self, packet: Received) -> None:
         session = self._session
@@ -290,7 +306,7 @@ class ClientConnection(asyncio.Protocol):
             case p.UnknownPacket():
                 self._shared.totals["unknown_packets"] += 1
             case Malformed():
-                self._complain(str(packet))
+                self._count_malformed(str(packet))
             case x.Scope() if not session:
                 self._scope = local_scope(packet, self._pid, is_local=self.uid is not None)
             case p.Acknowledgement() if not session:
@@ -298,7 +314,7 @@ class ClientConnection(asyncio.Protocol):
             case p.Packet() if session and not isinstance(packet, x.Scope):
                 self._command(session, packet)
             case _:
-                self._complain(
+                self._count_malformed(
                     f"{type(packet).__name__} is on the wrong side of the acknowledgement"
                 )
 
@@ -311,20 +327,15 @@ class ClientConnection(asyncio.Protocol):
         log.debug("client connected", client=self._peer)
 
     def _greet(self) -> None:
-        for packet in [
-            self._daemon.clock(),
-            *(source.info for source in self._daemon.sources if self.sees(source)),
-        ]:
-            self.write(encode(packet))
+        self.write(encode(self._daemon.clock()))
+        for source in self._daemon.sources:
+            if self.sees(source):
+                self.write(encode(source.info))
 
     def _command(self, session: Session, packet: p.Packet) -> None:
         match packet:
-            case x.FollowCounters(period_us, patterns):
-                if sum(len(pattern) + 1 for pattern in patterns) > _MAX_PATTERNS_SIZE:
-                    return self.dismiss(
-                        f"its patterns are longer than {_MAX_PATTERNS_SIZE} characters in all"
-                    )
-                session.follow(period_us, x.matcher(patterns))
+            case x.FollowCounters():
+                self._follow_counters(session, packet)
             case x.FollowTimelines() | p.ActivateTimeline():
                 self._follow_timelines()
                 session.handle(packet)
@@ -342,7 +353,6 @@ class ClientConnection(asyncio.Protocol):
                 self.dismiss("it asked for a replay before reading what it had been sent")
             case _:
                 session.handle(packet)
-        return None
 
     def _answer_sync(self, knows_all_runtimes: bool = True) -> None:
         """Sends everything up to now, and then the clock, which marks the end of it."""
@@ -354,17 +364,24 @@ class ClientConnection(asyncio.Protocol):
             self._session.flush(force=True)
         self.tell(self._daemon.clock())
 
-    def _follow_timelines(self) -> None:
-        if not self.follows_timelines:
-            self.follows_timelines = True
-            for source in self._daemon.sources:
-                if self.sees(source):
-                    self.outbox.put_structure(source)
-            for source, refusal in self._daemon.timeline_refusals():
-                if self.sees(source):
-                    self.tell(refusal)
+    def _follow_counters(self, session: Session, request: x.FollowCounters) -> None:
+        if sum(len(pattern) + 1 for pattern in request.patterns) > _MAX_PATTERNS_SIZE:
+            self.dismiss(f"its patterns are longer than {_MAX_PATTERNS_SIZE} characters in all")
+        else:
+            session.follow(request.period_us, x.matcher(request.patterns))
 
-    def _complain(self, cause: str) -> None:
+    def _follow_timelines(self) -> None:
+        if self.follows_timelines:
+            return
+        self.follows_timelines = True
+        for source in self._daemon.sources:
+            if self.sees(source):
+                self.outbox.put_structure(source)
+        for source, refusal in self._daemon.timeline_refusals():
+            if self.sees(source):
+                self.tell(refusal)
+
+    def _count_malformed(self, cause: str) -> None:
         self._shared.totals["malformed_packets"] += 1
         self._malformed += 1
         if self._malformed == 1:

@@ -1,4 +1,13 @@
-"""The flight recorder: what flowed recently, within a number of bytes."""
+"""Keeps what flowed recently, within a number of bytes, so that a client can ask for the past.
+
+Packets are kept as they came, and the oldest give way. A packet means nothing without its names,
+which may be far older, or belong to a runtime that has left. So each entry refers to its runtime's
+`TimelineSource`, and counter values also to their section of the directory. Those stay in memory
+for as long as an entry needs them, and a replay puts them first.
+
+    kept        values  timeline  values  RuntimeLeft
+    replayed    directory  RuntimeInfo  structure  values  timeline  values  RuntimeLeft  ReplayEnd
+"""
 
 import itertools
 import time
@@ -15,9 +24,7 @@ from protocol.extension import Gap, ReplayEnd, RuntimeLeft
 
 _ENTRY_SIZE = 200  # what an entry costs in memory beside its bytes
 _SOURCE_SIZE = 8192  # what a departed runtime costs in memory beside its structure
-
-# What an entry holds: values under a section of the directory, news, or (`None`) timeline packets.
-_Kind = Section | Gap | RuntimeLeft | None
+_SECTION_WEIGHT = 5  # times its encoded size, since it is held both encoded and decoded
 
 
 @dataclass(slots=True)
@@ -25,38 +32,39 @@ class _Entry:
     arrived_ns: int
     source: TimelineSource | None  # None for the daemon's own counters
     weight: int  # in bytes of memory
-    data: bytes
-    kind: _Kind
+    data: bytes  # counter values if there is a `section`, or else timeline packets
+    section: Section | None  # of the directory, which describes the values
+    news: Gap | RuntimeLeft | None  # in place of `data`
 
 
 class FlightRecorder:
-    """Entries keep their runtime's structure and directory alive, so a replay has every name."""
+    """`size` estimates its memory in bytes, and never stays above `capacity`."""
 
     def __init__(self, capacity: int) -> None:
         self.size = 0
         self.departed_bytes = 0  # of every structure whose runtime has left
         self._capacity = capacity
         self._entries: deque[_Entry] = deque()
-        self._sections: Counter[Section] = Counter()
-        self._complete_since = time.monotonic_ns()
+        self._sections: Counter[Section] = Counter()  # how many entries need each
+        self._complete_since_ns = time.monotonic_ns()  # nothing newer has given way
 
     def add_values(self, source: TimelineSource | None, section: Section, packet: bytes) -> None:
         if section not in self._sections:
             self.size += _weight(section)
         self._sections[section] += 1
-        self._add(source, packet, section)
+        self._add(source, packet, section=section)
 
     def add_departure(self, source: TimelineSource) -> None:
         """Notes that a runtime has left. As its last entry, this one pays for its structure."""
         weight = _SOURCE_SIZE + source.structure.size + source.undigested_bytes
         self.departed_bytes += weight
-        self._add(source, b"", RuntimeLeft(source.info.id), weight)
+        self._add(source, b"", news=RuntimeLeft(source.info.id), weight=weight)
 
     def add_timeline(self, source: TimelineSource, data: bytes) -> None:
-        self._add(source, data, None)
+        self._add(source, data)
 
     def add_gap(self, source: TimelineSource, gap: Gap) -> None:
-        self._add(source, b"", gap)
+        self._add(source, b"", news=gap)
 
     def replay(
         self, outbox: Outbox, duration_ns: int, sees: Callable[[TimelineSource], bool]
@@ -78,28 +86,35 @@ class FlightRecorder:
                     outbox.put(encode(source.info))
                     if source.started:
                         outbox.put_structure(source)
-                if source and entry.kind is None:
+                if entry.news is not None:
+                    outbox.put(encode(entry.news))
+                elif source and entry.section is None:
                     outbox.put_lasting(source, entry.data, remembered=False)
                     if source.started:
                         timeline_bytes += len(entry.data)
-                elif isinstance(entry.kind, Gap | RuntimeLeft):
-                    outbox.put(encode(entry.kind))
                 else:
                     outbox.put(entry.data)
-        outbox.put(encode(ReplayEnd(min(duration_ns, now - self._complete_since), timeline_bytes)))
+        covered_ns = min(duration_ns, now - self._complete_since_ns)
+        outbox.put(encode(ReplayEnd(covered_ns, timeline_bytes)))
 
     def _add(
-        self, source: TimelineSource | None, data: bytes, kind: _Kind, weight: int = 0
+        self,
+        source: TimelineSource | None,
+        data: bytes,
+        *,
+        section: Section | None = None,
+        news: Gap | RuntimeLeft | None = None,
+        weight: int = 0,
     ) -> None:
         weight += len(data) + _ENTRY_SIZE
-        self._entries.append(_Entry(time.monotonic_ns(), source, weight, data, kind))
+        self._entries.append(_Entry(time.monotonic_ns(), source, weight, data, section, news))
         self.size += weight
         while self.size > self._capacity:
             oldest = self._entries.popleft()
-            self._complete_since = oldest.arrived_ns
+            self._complete_since_ns = oldest.arrived_ns
             self.size -= oldest.weight
-            if isinstance(oldest.kind, Section):
-                self._release(oldest.kind)
+            if oldest.section is not None:
+                self._release(oldest.section)
 
     def _release(self, section: Section) -> None:
         self._sections[section] -= 1
@@ -109,7 +124,7 @@ class FlightRecorder:
 
 
 def _weight(section: Section) -> int:
-    return 5 * section.size  # it is held both encoded and decoded
+    return _SECTION_WEIGHT * section.size
 
 
 def _stretches(entries: list[_Entry]) -> Iterator[tuple[tuple[Section, ...], list[_Entry]]]:
@@ -121,18 +136,25 @@ def _stretches(entries: list[_Entry]) -> Iterator[tuple[tuple[Section, ...], lis
     taken: set[object] = set()
     start = 0
     for index, entry in enumerate(entries):
-        kind = entry.kind
-        if isinstance(kind, Section) and kind not in sections:
-            directory = kind.directory
-            claims: set[object] = {uid for counter in directory.counters for uid in counter.uids}
-            claims |= {(type(part), part.uid) for part in directory.devices}
-            claims |= {(type(part), part.uid) for part in directory.counter_sets}
-            claims |= {category.name for category in directory.categories}
-            if not taken.isdisjoint(claims):
-                yield tuple(sections), entries[start:index]
-                sections = {}
-                taken = set()
-                start = index
-            sections[kind] = None
-            taken |= claims
+        section = entry.section
+        if section is None or section in sections:
+            continue
+        claims = _ids_and_names(section)
+        if not taken.isdisjoint(claims):
+            yield tuple(sections), entries[start:index]
+            sections = {}
+            taken = set()
+            start = index
+        sections[section] = None
+        taken |= claims
     yield tuple(sections), entries[start:]
+
+
+def _ids_and_names(section: Section) -> set[object]:
+    """Returns what no other section of the same directory may have."""
+    directory = section.directory
+    claims: set[object] = {uid for counter in directory.counters for uid in counter.uids}
+    claims |= {("device", device.uid) for device in directory.devices}
+    claims |= {("set", counter_set.uid) for counter_set in directory.counter_sets}
+    claims |= {category.name for category in directory.categories}
+    return claims

@@ -26,15 +26,18 @@ _ITEM_SIZE = 128  # what an item costs in memory beside its bytes
 class _Timeline:
     source: TimelineSource
     data: bytes
-    packets: int  # 0 if it may not be dropped
-    remembered: bool
+    packets: int = 0  # counted only if it may be dropped
+    droppable: bool = False
+    remembered: bool = False  # it restates structure
 
 
 @dataclass(slots=True)
 class _Loss:
+    """A gap that has yet to be sent. Until then, later losses of its kind are added to it."""
+
     source: TimelineSource
     cause: str
-    weight: int
+    weight: int  # in bytes of memory, with the structure that it keeps alive
     bytes: int = 0
     packets: int = 0
 
@@ -43,19 +46,23 @@ _Item = bytearray | _Timeline | _Loss
 
 
 class Outbox:
+    """`timeline_limit` bounds `timeline_bytes`. The caller must watch `lasting_bytes` itself."""
+
     def __init__(self, timeline_limit: int) -> None:
-        self.timeline_bytes = 0
-        self.lasting_bytes = 0  # of what may not be dropped
+        self.timeline_bytes = 0  # the memory of what may be dropped
+        self.lasting_bytes = 0  # the memory of all the rest
         self.dropped_bytes = 0
         self.dropped_packets = 0
         self._limit = timeline_limit
         self._older: deque[_Item] = deque()  # nothing here may be dropped
         self._newer: deque[_Item] = deque()
         self._losses: dict[tuple[TimelineSource, str], _Loss] = {}
-        self._source: tuple[int, int, bool] | None = None
+        self._announced: Source | None = None  # the last that was sent
+        # For each runtime, a hash of the structure that followed its last gap.
         self._restated: WeakKeyDictionary[TimelineSource, int] = WeakKeyDictionary()
 
     def put(self, data: bytes) -> None:
+        """Queues whole packets that belong to no timeline. They are never dropped."""
         self.lasting_bytes += len(data)
         last = self._newer[-1] if self._newer else None
         if type(last) is bytearray and len(last) < _JOINED_SIZE:
@@ -65,19 +72,22 @@ class Outbox:
             self.lasting_bytes += _ITEM_SIZE
 
     def put_lasting(self, source: TimelineSource, data: bytes, remembered: bool) -> None:
-        self._newer.append(_Timeline(source, data, 0, remembered))
+        """Queues timeline packets that are never dropped."""
+        self._newer.append(_Timeline(source, data, remembered=remembered))
         self.lasting_bytes += len(data) + _ITEM_SIZE
 
     def put_structure(self, source: TimelineSource) -> None:
+        """Queues all that a runtime has declared so far."""
         for piece in source.restated_in_pieces():
             self.put_lasting(source, piece, remembered=True)
 
     def put_timeline(self, source: TimelineSource, data: bytes, packets: int) -> None:
-        self._newer.append(_Timeline(source, data, packets, False))
+        """Queues timeline packets, and drops the oldest if there are then too many."""
+        self._newer.append(_Timeline(source, data, packets, droppable=True))
         self.timeline_bytes += len(data) + _ITEM_SIZE
         while self.timeline_bytes > self._limit:
             item = self._newer.popleft()
-            if isinstance(item, _Timeline) and item.packets:
+            if isinstance(item, _Timeline) and item.droppable:
                 self.timeline_bytes -= len(item.data) + _ITEM_SIZE
                 self.dropped_bytes += len(item.data)
                 self.dropped_packets += item.packets
@@ -86,10 +96,11 @@ class Outbox:
                 self._older.append(item)
 
     def put_gap(self, source: TimelineSource, cause: str, size: int, packets: int) -> None:
+        """Queues the news of a loss that happened elsewhere."""
         self._count_loss(self._newer, source, cause, size, packets)
 
     def take(self, size: int) -> bytes:
-        """Whole packets, until they pass `size` bytes or run out."""
+        """Removes and returns whole packets, until they pass `size` bytes or run out."""
         parts: list[bytes] = []
         while size > 0 and (self._older or self._newer):
             queue = self._older or self._newer
@@ -98,7 +109,7 @@ class Outbox:
                 self.lasting_bytes -= len(item) + _ITEM_SIZE
                 parts.append(bytes(item))
             elif isinstance(item, _Timeline):
-                if item.packets:
+                if item.droppable:
                     self.timeline_bytes -= len(item.data) + _ITEM_SIZE
                 else:
                     self.lasting_bytes -= len(item.data) + _ITEM_SIZE
@@ -127,20 +138,21 @@ class Outbox:
         del self._losses[source, loss.cause]
         self.lasting_bytes -= loss.weight
         parts.append(encode(Gap(source.info.id, loss.cause, loss.bytes, loss.packets)))
-        if loss.cause is not TOO_SLOW:
+        if loss.cause != TOO_SLOW:
             return
         pieces = source.restated_in_pieces()
         version = hash(tuple(hash(piece) for piece in pieces))
         if self._restated.get(source) != version:
             self._restated[source] = version
             for piece in reversed(pieces):
-                self._older.appendleft(_Timeline(source, piece, 0, remembered=True))
+                self._older.appendleft(_Timeline(source, piece, remembered=True))
                 self.lasting_bytes += len(piece) + _ITEM_SIZE
 
     def _announce_source(
         self, parts: list[bytes], source: TimelineSource, remembered: bool
     ) -> None:
-        announced = (source.info.id, source.clock.offset_ns, remembered)
-        if announced != self._source:
-            self._source = announced
-            parts.append(encode(Source(*announced)))
+        """Says whose timeline follows, unless the client knows that already."""
+        announcement = Source(source.info.id, source.clock.offset_ns, remembered)
+        if announcement != self._announced:
+            self._announced = announcement
+            parts.append(encode(announcement))
