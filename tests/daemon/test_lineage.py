@@ -111,6 +111,29 @@ def test_a_program_that_is_gone_before_the_daemon_looks(root, daemon, home, prog
         assert (bool(client.all(x.RuntimeInfo)), bool(client.all(x.Gap))) == (seen, alarm)
 
 
+@pytest.mark.parametrize("keeper_returns", [True, False])
+def test_a_last_sync_does_not_overtake_a_program_in_the_keepers_backlog(daemon, home, keeper_returns):
+    keeper = psutil.Process(daemon.status()["keeper_pid"])
+    with RawClient(home / "clients", scope=OURS) as client:
+        client.sync()
+        keeper.suspend()
+        try:
+            wait_until(lambda: keeper.status() == psutil.STATUS_STOPPED)
+            greet_and_exit(home, uid=os.getuid(), hardware="run=ours")
+            client.received.clear()
+            client.send(x.SyncRequest(), x.StatusRequest())
+            client.expect(x.Status)  # so the daemon has seen the request to sync
+            if keeper_returns:
+                keeper.resume()
+            if not client.all(x.Clock):
+                client.expect(x.Clock)
+        finally:
+            keeper.resume()
+    gave_up = any("the keeper did not answer" in gap.cause for gap in client.all(x.Gap))
+    # On a very busy machine, even a keeper that returns can be too late.
+    assert gave_up or (keeper_returns and client.all(x.RuntimeInfo))
+
+
 def test_a_program_that_is_not_admitted_is_not_lost_in_silence(serve, fake, home):
     serve(config="[limits]\nruntimes = 1")
     fake()

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
@@ -87,6 +88,17 @@ def playing(daemon, runtime):
     return player
 
 
+def timelines_by_runtime(client):
+    """One runtime's packets can come between another's."""
+    timelines = defaultdict(bytearray)
+    for packet in client.received:
+        if isinstance(packet, x.Source):
+            runtime = packet.runtime
+        elif isinstance(packet, p.TimelineRun):
+            timelines[runtime] += packet.data
+    return timelines.values()
+
+
 @pytest.mark.parametrize("job", JOBS)
 def test_a_runtime_is_read_in_the_middle_of_a_job(job, stalling, fake, raw):
     function, set_off = JOBS[job]
@@ -96,12 +108,11 @@ def test_a_runtime_is_read_in_the_middle_of_a_job(job, stalling, fake, raw):
     other, runtime = fake("a"), fake()
     player = playing(daemon, runtime)
     follower.sync()
-    follower.received.clear()
     expected = player.loop.inferences(SOCKETFULS)
     with held(lambda: set_off(raw, other)):
         runtime.send(expected)  # times out unless the daemon reads
     follower.sync()
-    assert expected in b"".join(run.data for run in follower.all(p.TimelineRun))
+    assert any(expected in timeline for timeline in timelines_by_runtime(follower))
     assert follower.all(x.Gap) == []
 
 
