@@ -1,133 +1,97 @@
-"""The profiling service inside a program: one thread that samples its contexts and talks to the host."""
+"""The profiling service inside a program: samples its contexts, and talks to one host at a time.
 
-import contextlib
-import os
+An agent has no thread of its own. Its owner calls `work` and `wait` in turn, and `attach` when it
+has a socket. That owner is the `Sender` in a program, and `plugin.py` in a plug-in's process.
+"""
+
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from profiling_daemon import __version__
-from profiling_daemon.address import RUN_VARIABLE
 from profiling_daemon.runtime.connection import Connection
+from profiling_daemon.runtime.greeting import PROGRAM_ABILITIES, greeting
 from profiling_daemon.runtime.native import select
-from profiling_daemon.runtime.sockets import OwnSocket, own_pair
+from profiling_daemon.runtime.recording import Recording
+from profiling_daemon.runtime.sockets import OwnSocket, Wakeup
 from profiling_daemon.runtime.spans import Tracer
 from profiling_daemon.service.schedule import Schedule
 from profiling_daemon.service.service import ProfilingService
 from profiling_daemon.service.timeline import TimelineWriter
 from protocol.errors import PeerError
-from protocol.extension import LIBRARY_INFO, RUN_TOKEN_PREFIX
-from protocol.packets import Metadata
+from protocol.producer import Ability
 
-_GATHERING_SECONDS = (
-    0.02  # the application never wakes us for a span, since that would cost it a system call
-)
-_MAX_CALLS = 65536  # that wait for the thread; so many means that a context is stuck
-_MAX_RUN_TOKENS = 16
-_MAX_RUN_TOKEN_SIZE = 64
-
-
-def _describe_origin() -> str:
-    """Names this process's parent and the `run` commands around it, since it may be gone before the daemon looks."""
-    words = os.environ.get(RUN_VARIABLE, "").split()
-    tokens = [word for word in words if word.isascii() and len(word) <= _MAX_RUN_TOKEN_SIZE]
-    runs = [RUN_TOKEN_PREFIX + token for token in tokens[-_MAX_RUN_TOKENS:]]
-    return " ".join([*runs, f"parent={os.getppid()}"])
+_MAX_WAITING_CALLS = 65536  # so many means that a context is stuck
 
 
 class Agent:
-    """`dispatch` may be called from any thread, and the rest only from the agent's own."""
+    """Any thread may call `dispatch` and `wake`. The rest is for the one that drives it."""
 
     def __init__(
-        self, pid: int, name: str, tracer: Tracer, timeline: TimelineWriter, always_on: bool
+        self,
+        pid: int,
+        name: str,
+        tracer: Tracer,
+        timeline: TimelineWriter,
+        always_on: bool,
+        abilities: Iterable[Ability] = PROGRAM_ABILITIES,
     ) -> None:
-        software = f"profiling-daemon {__version__}"
-        self.metadata = Metadata(
-            pid, name, LIBRARY_INFO, hardware=_describe_origin(), software=software
-        )
-        self.tracer = tracer
-        self.always_on = always_on
-        self.settled = False  # all that the program has recorded is with the connection, or in the tracer's queue
-        self.connection: Connection | None = None
-        self.on_drops: Callable[[int], None] = lambda _: None
+        self.recording = Recording(tracer, timeline, always_on)
         self.service = ProfilingService(
             Schedule(time.monotonic_ns), timeline=timeline, dispatch=self.dispatch
         )
+        self.connection: Connection | None = None
+        self._greeting = greeting(pid, name, abilities)
         self._calls: deque[Callable[[], object]] = deque()
-        self._unreported_drops = 0
-        self._bell, self._ear = own_pair()
-        self.record_timeline(always_on)
+        self._wakeup = Wakeup()
 
     def dispatch(self, call: Callable[[], object]) -> None:
-        if len(self._calls) >= _MAX_CALLS:
-            return self.tracer.count_drops(1)
+        """Has the agent's thread make a call. If too many wait, it is counted as a drop."""
+        if len(self._calls) >= _MAX_WAITING_CALLS:
+            self.recording.tracer.count_drops(1)
+            return
         self._calls.append(call)
-        return self.wake()
+        self.wake()
 
     def wake(self) -> None:
-        with contextlib.suppress(OSError):  # it has been rung already, or we have stopped
-            self._bell.send(b"!")
+        """Ends the present `wait`, or the next."""
+        self._wakeup.set()
 
-    def record_timeline(self, enabled: bool) -> None:
-        self.tracer.enabled = self.service.timeline.enabled = enabled
-
-    def stop_guessing(self) -> None:
-        """A runtime that starts on first use records until it knows whether a host wants that. None does."""
-        if not self.always_on and self.tracer.enabled:
-            self.record_timeline(False)
-            self.tracer.queue.clear()
-
-    def refusals(self) -> str:
-        backends = self.service.backends.values()
-        return "; ".join(
-            f"{b.id}: " * (len(backends) > 1) + b.refusal for b in backends if b.refusal
-        )
-
-    def take_drops(self) -> int:
-        """Those that the timeline has not told of yet."""
-        self._count_drops()
-        drops, self._unreported_drops = self._unreported_drops, 0
-        return drops
-
-    def attach(self, sock: OwnSocket) -> None:
-        self.connection = Connection(sock, self)
+    def attach(self, sock: OwnSocket, trusted: bool) -> None:
+        """Greets the host at the other end. Only a `trusted` one is sent attributes."""
+        self.connection = Connection(sock, self._greeting, self.service, self.recording, trusted)
+        self.talk(Connection.send)
 
     def work(self) -> None:
-        """Does what is due, and no more, so that a context that is slower than its period starves nothing."""
+        """Does what is due now and no more, so that a slow context starves nothing."""
         for _ in range(len(self._calls)):
-            self._calls.popleft()()
-        self._count_drops()
+            call = self._calls.popleft()
+            call()
+        self.recording.collect_drops()
         schedule = self.service.schedule
         now = schedule.clock()
-        while (due := schedule.next_due) is not None and due <= now:
+        while schedule.next_due is not None and schedule.next_due <= now:
             schedule.run_one()
         self.talk(Connection.send)
 
-    def wait(self, longest: float) -> bool:
-        """Until there is work. True if the host has something to say."""
-        if self._ear.lost or self._bell.lost:
-            self._ear.close()
-            self._bell.close()
-            self._bell, self._ear = own_pair()
+    def wait(self, longest_seconds: float) -> bool:
+        """Sleeps until there is work. Returns whether the connection should be read."""
+        if self._wakeup.lost:
+            self._wakeup.close()
+            self._wakeup = Wakeup()
             return True
         if self.connection and self.connection.sock.lost:
             return True
         poller = select.poll()
-        poller.register(self._ear, select.POLLIN)
-        if connection := self.connection:
-            poller.register(connection.sock, connection.interest)
-            if self.tracer.enabled and connection.session:
-                longest = min(longest, _GATHERING_SECONDS)
-        if (due := self.service.schedule.next_due) is not None:
-            longest = min(longest, (due - time.monotonic_ns()) / 1e9)
-        events = dict(poller.poll(0 if self._calls else max(0, longest) * 1000))
-        if events.pop(self._ear.fileno(), 0):
-            with contextlib.suppress(OSError):
-                while self._ear.recv(1):
-                    pass
+        poller.register(self._wakeup, select.POLLIN)
+        if self.connection:
+            poller.register(self.connection.sock, self.connection.poll_events)
+        events = dict(poller.poll(self._seconds_until_work(longest_seconds) * 1000))
+        if events.pop(self._wakeup.fileno(), 0):
+            self._wakeup.clear()
         return any(event & ~select.POLLOUT for event in events.values())
 
     def talk(self, action: Callable[[Connection], None]) -> None:
+        """Does something with the connection, if there is one. Hangs up if the host is lost."""
         try:
             if self.connection:
                 action(self.connection)
@@ -135,16 +99,23 @@ class Agent:
             self.hang_up()
 
     def hang_up(self) -> None:
-        connection, self.connection = self.connection, None
+        connection = self.connection
+        self.connection = None
         if connection:
             connection.close()
 
     def close_descriptors(self) -> None:
-        """Safe in a forked child: the parent's copies stay open."""
-        for sock in (self._bell, self._ear, *([self.connection.sock] if self.connection else [])):
-            sock.close()
+        """Closes the sockets without a word. In a forked child, the parent's copies stay open."""
+        self._wakeup.close()
+        if self.connection:
+            self.connection.sock.close()
 
-    def _count_drops(self) -> None:
-        if drops := self.tracer.take_drops():
-            self._unreported_drops += drops
-            self.on_drops(drops)
+    def _seconds_until_work(self, longest: float) -> float:
+        if self._calls:
+            return 0
+        if self.connection:
+            longest = min(longest, self.connection.seconds_until_spans)
+        due_ns = self.service.schedule.next_due
+        if due_ns is not None:
+            longest = min(longest, (due_ns - time.monotonic_ns()) / 1e9)
+        return max(0, longest)

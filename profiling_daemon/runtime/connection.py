@@ -1,15 +1,30 @@
-"""One conversation with a host, on a socket that never blocks."""
+"""One conversation with a host, on a socket that never blocks.
+
+We greet until the host acknowledges. That starts a session of the service, which answers the
+commands about counters. This module adds the timeline, and what only our daemon understands. A
+host that says `Hello` is our daemon. Any other gets standard packets alone, on gatord's clock.
+
+Spans wait in the tracer's queue, and a batch is encoded only when the last one has been written.
+So a slow host costs no memory here, and the queue drops its oldest spans and counts them.
+
+Sending shares the interpreter's lock with the program. An ordinary write gives the lock up, so the
+program never waits for more than one batch. But a program that never waits keeps the lock for 5 ms
+each time that it gets it, which would leave us one batch in 5 ms. So when spans pile up we *hurry*:
+we keep the lock through the writes of about a thousand spans, and look for more sooner.
+"""
 
 import contextlib
+import math
 import select
-import socket
-from collections import deque
-from typing import TYPE_CHECKING
+import time
 
 from profiling_daemon.runtime.encoder import Encoder
+from profiling_daemon.runtime.outbox import Outbox
 from profiling_daemon.runtime.raw_clock import RawClock
+from profiling_daemon.runtime.recording import Recording
 from profiling_daemon.runtime.sockets import OwnSocket
 from profiling_daemon.runtime.spans import Item
+from profiling_daemon.service.service import ProfilingService
 from profiling_daemon.service.session import Session
 from protocol import extension as x
 from protocol import packets as p
@@ -17,206 +32,253 @@ from protocol.codec import encode
 from protocol.connection import Target
 from protocol.timeline import pack_records
 
-if TYPE_CHECKING:
-    from profiling_daemon.runtime.agent import Agent
+_READ_SIZE = 64 << 10
+_GREETING_PERIOD_NS = 10**9  # a daemon that died may have taken the last greeting with it
 
-# Linux takes a write this small on a Unix socket whole or not at all, which a restarted daemon relies on.
-_WRITE_SIZE = 32 << 10
-_BEHIND_BYTES = 2 * _WRITE_SIZE
-_BATCH = 96  # spans: about one write, and a fraction of a millisecond of the interpreter's lock
-_BATCHES = 4  # between two looks at the host and the timers
-_INTRODUCTION_NS = 10**9  # a daemon that died may have taken the last one with it
+_BATCH_SPANS = 96  # about one write, and a fraction of a millisecond of the interpreter's lock
+_BATCHES_PER_TURN = 4  # between two looks at the host and the timers
+_BATCHES_PER_HURRIED_TURN = 11
+_PILE_SPANS = 1024  # we hurry when this many wait, or half of a smaller buffer
+_HURRY_SECONDS = 0.05  # how long after a pile we expect another
+
+# The program never wakes us for a span, since that would cost it a system call. We look this often.
+_LOOK_SECONDS = 0.02
+_HURRIED_LOOK_SECONDS = 0.001
 
 
 class Connection:
     """Implements `Outlet`. Its methods raise `OSError` or `PeerError` once the host is lost."""
 
-    def __init__(self, sock: OwnSocket, agent: "Agent") -> None:
+    def __init__(
+        self,
+        sock: OwnSocket,
+        greeting: p.Metadata,
+        service: ProfilingService,
+        recording: Recording,
+        trusted: bool,
+    ) -> None:
         self.sock = sock
-        self.session: Session | None = None
-        self._agent = agent
-        self._tracer = agent.tracer
-        self._encoder = Encoder(agent.tracer, agent.service.timeline.guids)
+        self.session: Session | None = None  # once the host has acknowledged us
+        self.extended = False  # the host has said `Hello`
+        self._greeting = greeting
+        self._service = service
+        self._recording = recording
+        self._tracer = recording.tracer
         self._target = Target()
-        self.extended = False  # the host is our daemon
-        self._flowing = False  # the host has been told the timeline's vocabulary
-        self._unsent: deque[bytes] = deque()
-        self._unsent_bytes = 0
-        self._unsent_spans = 0
-        self._reason = ""
+        self._outbox = Outbox()
         self._raw_clock = RawClock()
-        self._vouched = False  # our last word was that nothing would be lost if we were killed
-        self._introducing = agent.service.schedule.every(_INTRODUCTION_NS, self._introduce)
-        self._introduce()
+        self._encoder = Encoder(recording.tracer, recording.timeline.guids)
+        self._trusted = trusted  # it may be sent attributes
+        self._timeline_begun = False  # the host has been sent the timeline's vocabulary
+        self._spans_in_outbox = 0  # with the drops that it tells of; all are lost if we hang up
+        self._hurry_until = 0.0
+        # What our daemon was last told.
+        self._told_refusal = ""
+        self._told_complete = False
+        self._greeting_timer = service.schedule.every(_GREETING_PERIOD_NS, self._greet)
+        self._greet()
+
+    # What the service calls
 
     @property
     def ready(self) -> bool:
-        return self._unsent_bytes < _BEHIND_BYTES
+        return not self._outbox.behind
 
-    @property
-    def interest(self) -> int:
-        """A host that does not read gets no more answers queued for it."""
-        reading = select.POLLIN if self.ready else 0
-        return reading if self.drained else reading | select.POLLOUT
+    def write(self, data: bytes) -> None:
+        if self._service.sessions and not self.extended:
+            data = self._raw_clock.restamp(data)
+        self._outbox.add(data)
+
+    def refused(self, backend_id: str, reason: str) -> None:
+        """Does nothing: `send` tells the host, whether or not it has selected that backend."""
+
+    # What to wait for
 
     @property
     def drained(self) -> bool:
-        return not self._unsent and not (self._flowing and self._tracer.queue)
+        """Whether everything that could be sent has been."""
+        return self._outbox.empty and not self._has_spans
 
-    def write(self, data: bytes) -> None:
-        if self._agent.service.sessions and not self.extended:
-            data = self._raw_clock.restamp(data)
-        self._unsent.append(data)
-        self._unsent_bytes += len(data)
+    @property
+    def poll_events(self) -> int:
+        """The events to wait for. A host that does not read is not read, so no answers pile up."""
+        events = select.POLLIN if self.ready else 0
+        if not self.drained:
+            events |= select.POLLOUT
+        return events
 
-    def refused(self, backend_id: str, reason: str) -> None:
-        """`send` tells the host, whether or not it has selected that backend."""
+    @property
+    def seconds_until_spans(self) -> float:
+        """How soon `send` should look for new spans."""
+        if not (self.session and self._tracer.enabled):
+            return math.inf
+        return _HURRIED_LOOK_SECONDS if time.monotonic() < self._hurry_until else _LOOK_SECONDS
+
+    @property
+    def _has_spans(self) -> bool:
+        return self._timeline_begun and bool(self._tracer.queue)
+
+    # Receiving
 
     def receive(self) -> None:
+        """Reads what the host has sent, and acts on it."""
         try:
-            data = self.sock.recv(1 << 16)
+            data = self.sock.recv(_READ_SIZE)
         except BlockingIOError:
             return
         if not data:
             raise ConnectionResetError
         packets = list(self._target.receive(data))
-        self.extended |= x.Hello() in packets  # it comes right behind the acknowledgement
+        # Our daemon writes these two with its acknowledgement, and they change our answer to it.
+        if x.Hello() in packets:
+            self._on_hello()
+        activates = p.ActivateTimeline() in packets
         for packet in packets:
             if isinstance(packet, p.Acknowledgement):
-                self._acknowledged(activated=p.ActivateTimeline() in packets)
+                self._on_acknowledgement(activates)
             elif self.session and isinstance(packet, p.ActivateTimeline | p.DeactivateTimeline):
-                self._switch_timeline(
-                    self.session, self._agent.always_on or isinstance(packet, p.ActivateTimeline)
-                )
+                self._switch_timeline(self.session, isinstance(packet, p.ActivateTimeline))
             elif self.session and isinstance(packet, p.Packet):
                 self.session.handle(packet)
 
-    def send(self) -> None:
-        """Writes what waits, and some batches of spans. Beside a busy program each system call costs us 5 ms."""
-        self._explain()
-        for _ in range(_BATCHES):
-            if not self._unsent and self._flowing:
-                self._encode_batch()
-            self._vouch()
-            self._write_out()
-            if self._unsent or len(self._tracer.queue) < _BATCH:
-                return
+    def _greet(self) -> None:
+        if self._outbox.empty:
+            self.write(self._target.send(self._greeting))
 
-    def _vouch(self) -> None:
-        """Tells our daemon whether a sudden end would lose anything, when that has changed."""
-        complete = (
-            self._agent.settled
-            and not (self._flowing and self._tracer.queue)
-            and not self._encoder.waiting
-        )
-        if self.extended and self.session and complete != self._vouched:
-            self._vouched = complete
-            self.write(encode(x.Flushed(complete)))
-
-    def stop_waiting(self) -> None:
-        """Sends the spans that wait to learn their inference, since the program may end before they do."""
-        if self._flowing:
-            self._write_spans([], everything=True)
-
-    def _write_out(self) -> None:
-        was_behind = not self.ready
-        while self._unsent:
-            parts: list[bytes] = []
-            size = 0
-            while self._unsent and (not parts or size + len(self._unsent[0]) <= _WRITE_SIZE):
-                parts.append(self._unsent.popleft())
-                size += len(parts[-1])
-            data, sent = b"".join(parts), 0
-            with contextlib.suppress(BlockingIOError):
-                sent = self.sock.send(data, socket.MSG_NOSIGNAL)
-            self._unsent_bytes -= sent
-            if sent < size:
-                self._unsent.appendleft(data[sent:])
-                return
-        self._unsent_spans = 0
-        if was_behind and self.session:
-            self.session.flush()
-
-    def give_up(self) -> None:
-        """The host is too slow to wait for, so it is only told how much it will not get."""
-        self._tracer.drop_all()
-        if self._flowing:
-            self._encode_batch()
-
-    def say_goodbye(self) -> None:
-        """It comes behind everything else, so a daemon that does not get it knows that something may be missing."""
-        self.stop_waiting()
-        self._agent.settled = self._vouched = False  # nothing is to follow the goodbye
-        if self.extended:
-            self.write(encode(x.Goodbye("")))
-        self.sock.setsockopt(
-            socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 24
-        )  # room for these last words
-        self.send()
-
-    def close(self) -> None:
-        self.sock.close()
-        self._agent.service.schedule.cancel(self._introducing)
+    def _on_hello(self) -> None:
+        """Starts to use the extension. Each new daemon says it, and has been told nothing yet."""
+        self.extended = True
+        self._told_refusal = ""
+        self._told_complete = False
         if self.session:
-            for backend in self._agent.service.backends.values():
-                backend.forget_sent(self.session)
-            self.session.close()
-        self._agent.record_timeline(self._agent.always_on)
-        self._tracer.count_drops(self._unsent_spans + len(self._encoder.waiting))
-        if not self._agent.always_on:
-            self._tracer.drop_all()
-
-    def _introduce(self) -> None:
-        if not self._unsent:
-            self.write(self._target.send(self._agent.metadata))
-
-    def _acknowledged(self, activated: bool) -> None:
-        """A second acknowledgement comes from a restarted daemon, which may have missed anything."""
-        agent = self._agent
-        agent.service.schedule.cancel(self._introducing)
-        self._reason = ""
-        self._vouched = False
-        if agent.always_on and self.extended:
+            self.session.extended = True
+        if self._recording.always_on:
             self.write(encode(x.OwnTimeline()))
+
+    def _on_acknowledgement(self, activates: bool) -> None:
+        """Starts the session. A second one is from a restarted daemon, which needs declarations."""
+        self._service.schedule.cancel(self._greeting_timer)
         if self.session is None:
-            self.session = agent.service.attach(self)
-            if not activated:
-                agent.stop_guessing()
-            self._switch_timeline(self.session, agent.always_on or activated)
+            self.session = self._service.attach(self)
+            self.session.extended = self.extended
+            if not activates:
+                self._recording.discard_if_unwanted()
+            self._switch_timeline(self.session, activates)
         elif self.session.wants_timeline:
             self._begin_timeline()
-        self.session.extended = self.extended
 
-    def _switch_timeline(self, session: Session, on: bool) -> None:
+    def _switch_timeline(self, session: Session, wanted: bool) -> None:
+        on = wanted or self._recording.always_on
         if on and not session.wants_timeline:
             self._begin_timeline()
-            self._agent.record_timeline(True)
+            self._recording.switch(True)
+        # Contexts hear of it while recording is on, so that they can write first and last records.
         session.handle(p.ActivateTimeline() if on else p.DeactivateTimeline())
-        self._agent.record_timeline(on)
+        self._recording.switch(on)
 
     def _begin_timeline(self) -> None:
-        self._flowing = True
+        self._timeline_begun = True
         for packet in (encode(p.TimelineDirectory()), *pack_records(self._encoder.introduce())):
             self.write(packet)
 
-    def _encode_batch(self) -> None:
-        queue = self._tracer.queue
-        items: list[Item] = []
-        with contextlib.suppress(IndexError):
-            for _ in range(_BATCH):
-                items.append(queue.popleft())
-        self._write_spans(items, everything=False)
+    # Sending
 
-    def _write_spans(self, items: list[Item], everything: bool) -> None:
+    def send(self) -> None:
+        """Writes what waits, and some batches of spans."""
+        self._tell_refusals()
+        pile = min(_PILE_SPANS, self._tracer.capacity / 2)
+        hurried = self._timeline_begun and len(self._tracer.queue) >= pile
+        if hurried:
+            self._hurry_until = time.monotonic() + _HURRY_SECONDS
+        for _ in range(_BATCHES_PER_HURRIED_TURN if hurried else _BATCHES_PER_TURN):
+            if self._outbox.empty and self._timeline_begun:
+                self._encode_batch()
+            self._tell_whether_complete()
+            self._write_outbox(hurried)
+            enough_for_more = 1 if hurried else _BATCH_SPANS
+            if not self._outbox.empty or len(self._tracer.queue) < enough_for_more:
+                return
+
+    def release_waiting_spans(self) -> None:
+        """Encodes the spans that wait to learn their inference, since the program may end first."""
+        if self._timeline_begun:
+            self._encode([], everything=True)
+
+    def _encode_batch(self) -> None:
+        take_oldest = self._tracer.queue.popleft
+        items: list[Item] = []
+        with contextlib.suppress(IndexError):  # its length can change, as the program drops spans
+            for _ in range(_BATCH_SPANS):
+                items.append(take_oldest())
+        self._encode(items, everything=False)
+
+    def _encode(self, items: list[Item], everything: bool) -> None:
         waited = len(self._encoder.waiting)
         pieces = self._encoder.encode(items, everything)
-        if dropped := self._agent.take_drops():
+        dropped = self._recording.take_unreported_drops()
+        if dropped:
             pieces.insert(0, self._encoder.dropped(dropped))
-        self._unsent_spans += len(items) + dropped + waited - len(self._encoder.waiting)
+        self._spans_in_outbox += len(items) + dropped + waited - len(self._encoder.waiting)
         for packet in pack_records(pieces):
             self.write(packet)
 
-    def _explain(self) -> None:
-        if self.extended and self.session and self._reason != (reason := self._agent.refusals()):
-            self._reason = reason
+    def _write_outbox(self, hurried: bool) -> None:
+        was_behind = self._outbox.behind
+        self._outbox.write_with(self.sock.send_keeping_lock if hurried else self.sock.send)
+        if self._outbox.empty:
+            self._spans_in_outbox = 0
+            if was_behind and self.session:
+                self.session.flush()
+
+    def _tell_refusals(self) -> None:
+        """Tells our daemon why backends send no values, when that has changed."""
+        if not (self.extended and self.session):
+            return
+        backends = self._service.backends.values()
+        reason = "; ".join(
+            f"{backend.id}: {backend.refusal}" if len(backends) > 1 else backend.refusal
+            for backend in backends
+            if backend.refusal
+        )
+        if reason != self._told_refusal:
+            self._told_refusal = reason
             self.write(encode(x.Refusal("", reason)))
+
+    def _tell_whether_complete(self) -> None:
+        """Tells our daemon whether a sudden end would lose anything, when that has changed."""
+        complete = self._recording.settled and not self._has_spans and not self._encoder.waiting
+        if self.extended and self.session and complete != self._told_complete:
+            self._told_complete = complete
+            self.write(encode(x.Flushed(complete)))
+
+    # Ending
+
+    def give_up(self) -> None:
+        """Drops the queued spans, and tells only their number. For a host that is too slow."""
+        self._tracer.drop_all()
+        if self._timeline_begun:
+            self._encode_batch()
+
+    def say_goodbye(self) -> None:
+        """Sends the last packets. A daemon that misses the goodbye knows that it may lack more."""
+        self.release_waiting_spans()
+        # No `Flushed` is to follow the goodbye.
+        self._recording.settled = False
+        self._told_complete = False
+        if self.extended:
+            self.write(encode(x.Goodbye("")))
+        self.sock.enlarge_send_buffer()
+        self.send()
+
+    def close(self) -> None:
+        """Undoes what this host asked for, and counts what it did not get."""
+        self.sock.close()
+        self._service.schedule.cancel(self._greeting_timer)
+        if self.session:
+            for backend in self._service.backends.values():
+                backend.forget_sent(self.session)
+            self.session.close()
+        self._recording.switch(self._recording.always_on)
+        self._tracer.count_drops(self._spans_in_outbox + len(self._encoder.waiting))
+        if not self._recording.always_on:
+            self._tracer.drop_all()

@@ -44,6 +44,7 @@ class Runtime:
         buffer: int = 65536,
     ) -> None:
         self._address = _resolve(address)
+        self._address_is_named = address is not None or bool(os.environ.get(RUNTIME_VARIABLE))
         if not isinstance(name, str | None):
             raise TypeError(f"a runtime's name must be a string, not {type(name).__name__}")
         if operator.index(buffer) < 1:
@@ -139,8 +140,8 @@ class Runtime:
     def _prepare(self, on_first_use: bool) -> None:
         """A child may only exec, or idle until it is killed. It has then lost nothing, and no host need hear of it."""
         agent = Agent(os.getpid(), self._name, self._tracer, self.timeline, self._always_on)
-        agent.on_drops = self._drops.add
-        self._sender = Sender(agent, self._counters, self._address)
+        agent.recording.on_drops = self._drops.add
+        self._sender = Sender(agent, self._counters, self._address, self._address_is_named)
         self._tripwire.armed = on_first_use
         if not on_first_use:
             self._sender.start()
@@ -157,7 +158,7 @@ class Runtime:
         if sender.is_current_thread:
             return
         if not sender.started:
-            sender.agent.record_timeline(True)  # until it is known whether a host wants it
+            sender.agent.recording.switch(True)  # until it is known whether a host wants it
             with contextlib.suppress(
                 RuntimeError
             ):  # no thread can be had now, so the next use tries again
@@ -167,7 +168,7 @@ class Runtime:
         elif sender.started:
             workers.call_between_tasks(_settle_all)
             self._tripwire.armed = False
-            if sender.agent.settled:
+            if sender.agent.recording.settled:
                 sender.update_host(wait=True)
 
     def _settle(self) -> None:

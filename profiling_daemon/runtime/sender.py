@@ -1,6 +1,19 @@
-"""The thread behind a `Runtime`: connects, reconnects, and flushes at the end."""
+"""The thread behind a `Runtime`: connects, reconnects, and flushes at the end.
 
-import contextlib
+Start. The greeting goes out before anything else is done, from the program's own thread if that
+needs no wait. However short the program, the daemon then knows of it, and reports a loss if no
+goodbye follows.
+
+Running. The thread drives the agent. While it has no host it dials, at growing intervals.
+
+Between a pool's tasks. A worker may be killed as soon as it hands over a result. So it arms the
+tripwire and calls `update_host`, and the thread delivers everything and tells the daemon so. The
+worker's next span trips the wire, and a second `update_host` takes that word back.
+
+End. `finish_by` sets a deadline. The thread delivers what it can, says how much it could not, and
+says goodbye.
+"""
+
 import functools
 import time
 from collections import deque
@@ -12,152 +25,226 @@ from profiling_daemon.runtime.counters import ApplicationContext
 from profiling_daemon.runtime.native import thread
 from profiling_daemon.runtime.signals import block_signals
 from profiling_daemon.runtime.sockets import dial
-from profiling_daemon.service.backend import Backend, encode_values
+from profiling_daemon.runtime.trust import is_trusted_user
+from profiling_daemon.service.backend import Backend
+from profiling_daemon.service.sums import encode_values
 
-FLUSH_SECONDS = 1.0
-_LAST_WORDS_SECONDS = 0.15  # of those, kept for saying what could not be sent
-_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 1.0
+FLUSH_SECONDS = 1.0  # the longest that the program waits for us
+_GOODBYE_SECONDS = 0.15  # the part of that which is kept for saying what could not be sent
+_TCP_DIAL_SECONDS = FLUSH_SECONDS / 2
+_FIRST_RETRY_SECONDS = 0.05
+_LONGEST_RETRY_SECONDS = 1.0
 _IDLE_SECONDS = 3600
 
 
 def _held_lock() -> thread.LockType:
+    """A lock to wait on as an event. gevent would replace a `threading.Event`."""
     lock = thread.allocate_lock()
     lock.acquire()
     return lock
 
 
 class Sender:
-    """Its public methods are for the program's threads. The thread is a real one, even under gevent or eventlet."""
+    """Its public methods are for the program's threads.
 
-    _backend: Backend
+    `address_is_named` says that the program chose the address, and so trusts whoever is there.
+    """
 
-    def __init__(self, agent: Agent, counters: ApplicationContext, address: Address) -> None:
+    _counters_backend: Backend  # set by the thread
+
+    def __init__(
+        self, agent: Agent, counters: ApplicationContext, address: Address, address_is_named: bool
+    ) -> None:
         self.agent = agent
         self.started = False
+        self._recording = agent.recording
         self._counters = counters
         self._address = address
-        self._deadline: float | None = None
-        self._retry_at, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
+        self._address_is_named = address_is_named
+        self._deadline: float | None = None  # set when the runtime closes
+        self._retry_at = 0.0
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        # Held while one of the program's threads uses the agent. A signal handler may enter again.
+        self._starting = thread.RLock()
+        self._dialled_at_start = False
+        # Taken for good by whoever drives the agent. An interrupted `start` can leave two threads.
+        self._driving = thread.allocate_lock()
         self._thread_id: int | None = None
-        self._claim = (
-            thread.allocate_lock()
-        )  # taken by the one thread that runs, of any that were started
         self._ended = _held_lock()
-        self._requests: deque[thread.LockType] = (
-            deque()
-        )  # each is released when it has been answered
-        self._prompt = True  # the last request was answered in time
+        self._updates: deque[thread.LockType] = deque()  # each is released when it is done
+        self._host_keeps_up = True  # the last update was done in time
 
     @property
     def is_current_thread(self) -> bool:
         return self._thread_id == thread.get_ident()
 
     def start(self) -> None:
-        if not self.started:
+        """Greets the host and starts the thread. Raises `RuntimeError` if no thread can be had."""
+        with self._starting:
+            if self.started:
+                return
+            if self._address.scheme == "unix" and not self._dialled_at_start:
+                self._dialled_at_start = True
+                if self._deadline is None:
+                    self._dial()
             thread.start_new_thread(self._run, ())
             self.started = True
 
     def update_host(self, wait: bool) -> None:
-        """While the tripwire is armed, delivers everything and says so. Otherwise takes that word back.
+        """Delivers everything and says so if the tripwire is armed, or else takes that word back.
 
         It waits 1 s at most, and after one such wait not at all until the host has caught up.
         """
-        answered = _held_lock()
-        self._requests.append(answered)
+        done = _held_lock()
+        self._updates.append(done)
         self.agent.wake()
-        if wait and self._prompt and not answered.acquire(timeout=FLUSH_SECONDS):
-            self._prompt = False
+        if wait and self._host_keeps_up and not done.acquire(timeout=FLUSH_SECONDS):
+            self._host_keeps_up = False
 
     def finish_by(self, deadline: float) -> None:
-        self._deadline = deadline - _LAST_WORDS_SECONDS
+        """Has the thread flush and end by that time of `time.monotonic()`. It does not wait."""
+        self._deadline = deadline - _GOODBYE_SECONDS
         self.agent.wake()
-        if not self.started and self._claim.acquire(blocking=False):
-            self._shut_down()
+        with self._starting:
+            if not self.started and self._driving.acquire(blocking=False):
+                self._shut_down()
 
     def join(self, deadline: float) -> None:
-        if not self.is_current_thread and self._ended.acquire(
-            timeout=max(0, deadline - time.monotonic())
-        ):
+        """Waits until the thread has ended, or until the deadline."""
+        if self.is_current_thread:
+            return
+        if self._ended.acquire(timeout=max(0, deadline - time.monotonic())):
             self._ended.release()
 
+    # The thread
+
     def _run(self) -> None:
-        if not self._claim.acquire(blocking=False):
-            return
+        block_signals()
+        with self._starting:
+            if not self._driving.acquire(blocking=False):
+                return
         self._thread_id = thread.get_ident()
-        agent = self.agent
         try:
-            block_signals()
-            self._backend = agent.service.add(self._counters)
+            self._connect_if_due()  # before the counters, which can take long to register
+            self._counters_backend = self.agent.service.add(self._counters)
             while self._deadline is None:
-                if not agent.connection and time.monotonic() >= self._retry_at:
-                    self._connect()
-                if self._requests:
-                    self._answer()
+                self._connect_if_due()
+                if self._updates:
+                    self._do_updates()
                 else:
                     self._turn(_IDLE_SECONDS)
-            self._flush(self._deadline)
+            self._finish(self._deadline)
         finally:
             self._shut_down()
 
-    def _shut_down(self) -> None:
-        agent = self.agent
-        agent.always_on = False
-        agent.hang_up()
-        agent.record_timeline(False)
-        agent.tracer.queue.clear()
-        agent.close_descriptors()
-        self._prompt = False
-        self._thread_id = None  # another thread may be given it
-        self._ended.release()
-
-    def _turn(self, longest: float) -> None:
-        agent = self.agent
+    def _turn(self, longest_seconds: float) -> None:
+        """Does the work that is due, waits for more, and reads the host."""
         self._work()
-        if not agent.connection:
-            longest = min(longest, self._retry_at - time.monotonic())
-        elif agent.connection.session:
+        connection = self.agent.connection
+        if not connection:
+            longest_seconds = min(longest_seconds, self._retry_at - time.monotonic())
+        elif connection.session:
             self._retry_seconds = _FIRST_RETRY_SECONDS
-        if agent.wait(longest):
-            agent.talk(Connection.receive)
+        if self.agent.wait(longest_seconds):
+            self.agent.talk(Connection.receive)
 
     def _work(self) -> None:
         if self._counters.stale:
-            self._backend.guard(functools.partial(self.agent.service.register, self._backend))
+            backend = self._counters_backend
+            backend.guard(functools.partial(self.agent.service.register, backend))
         self.agent.work()
 
-    def _connect(self) -> None:
+    def _shut_down(self) -> None:
+        self._recording.always_on = False
+        self.agent.hang_up()
+        self._recording.switch(False)
+        self._recording.tracer.queue.clear()
+        self.agent.close_descriptors()
+        self._host_keeps_up = False
+        self._thread_id = None  # another thread may be given it
+        self._ended.release()
+
+    # Connecting
+
+    def _connect_if_due(self) -> None:
+        if self.agent.connection or time.monotonic() < self._retry_at:
+            return
         self._retry_at = time.monotonic() + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
-        with contextlib.suppress(OSError, UnicodeError):
-            self.agent.attach(dial(self._address, FLUSH_SECONDS / 2))
+        self._dial()
         if not self.agent.connection:
-            self.agent.stop_guessing()
+            self._recording.discard_if_unwanted()
 
-    def _answer(self) -> None:
-        requests = [self._requests.popleft() for _ in range(len(self._requests))]
+    def _dial(self) -> None:
+        """Connects and greets, if a host is there."""
+        try:
+            sock = dial(self._address, _TCP_DIAL_SECONDS)
+            trusted = self._address_is_named or is_trusted_user(sock.peer_uid())
+        except (OSError, UnicodeError):  # the second is for a malformed host name
+            return
+        self.agent.attach(sock, trusted)
+
+    # Delivering everything
+
+    def _do_updates(self) -> None:
+        """Does what `update_host` promises, for everyone who has called it."""
+        updates = [self._updates.popleft() for _ in range(len(self._updates))]
         agent = self.agent
-        tripwire = agent.tracer.tripwire
+        tripwire = self._recording.tracer.tripwire
         deadline = time.monotonic() + FLUSH_SECONDS
         if tripwire.armed:
-            self._await_session(deadline)
-            self._work()
-            agent.talk(self._queue_last_values)
-        agent.settled = tripwire.armed and bool(agent.service.sessions)
+            self._write_last_values(deadline)
+        self._recording.settled = tripwire.armed and bool(agent.service.sessions)
         agent.talk(Connection.send)
-        if agent.settled:
+        if self._recording.settled:
             self._drain(deadline)
-            agent.talk(Connection.stop_waiting)
+            agent.talk(Connection.release_waiting_spans)
             agent.talk(Connection.send)
-        self._prompt = time.monotonic() < deadline and (
-            not agent.connection or agent.connection.ready
-        )
-        for request in requests:
-            request.release()
+        behind = agent.connection and not agent.connection.ready
+        self._host_keeps_up = time.monotonic() < deadline and not behind
+        for done in updates:
+            done.release()
 
-    def _await_session(self, deadline: float) -> None:
+    def _finish(self, deadline: float) -> None:
+        agent = self.agent
+        if not agent.connection:
+            self._dial()
+        self._write_last_values(deadline)
+        self._recording.switch(False)
+        self._drain(deadline)
+        if agent.connection and not agent.connection.drained:
+            agent.talk(Connection.give_up)
+            agent.talk(self._write_own_values)  # which now count what was given up
+        agent.talk(Connection.say_goodbye)
+
+    def _write_last_values(self, deadline: float) -> None:
+        """Samples every counter now, once the host has acknowledged us."""
         agent = self.agent
         while agent.connection and not agent.connection.session and time.monotonic() < deadline:
             self._turn(deadline - time.monotonic())
+        self._work()
+        if agent.connection:
+            for backend in agent.service.backends.values():
+                if backend is not self._counters_backend:
+                    backend.poll()
+        agent.talk(self._write_own_values)
+
+    def _write_own_values(self, connection: Connection) -> None:
+        """Samples the program's counters and gauges, and writes all values that have added up."""
+        if not connection.session:
+            return
+        backend = self._counters_backend
+        backend.poll()
+        connection.session.flush(force=True)
+        if not connection.extended:
+            return
+        # Our daemon takes values that it has not selected, so a short program need not wait for it.
+        global_ids = backend.declared.global_ids
+        unselected = [own_id for own_id, uid in global_ids.items() if uid not in backend.active]
+        own_values = self._counters.read(unselected)
+        values = {global_ids[own_id]: value for own_id, value in own_values.items()}
+        if values:
+            connection.write(encode_values(time.monotonic_ns(), values))
 
     def _drain(self, deadline: float) -> None:
         agent = self.agent
@@ -165,35 +252,3 @@ class Sender:
             agent.wait(deadline - time.monotonic())
             agent.talk(Connection.receive)
             agent.talk(Connection.send)
-
-    def _flush(self, deadline: float) -> None:
-        agent = self.agent
-        if not agent.connection:
-            self._connect()
-        self._await_session(deadline)
-        self._work()
-        agent.talk(self._queue_last_values)
-        agent.record_timeline(False)
-        self._drain(deadline)
-        if agent.connection and not agent.connection.drained:
-            agent.talk(Connection.give_up)
-            agent.talk(self._queue_own_values)  # which now count what was given up
-        agent.talk(Connection.say_goodbye)
-
-    def _queue_last_values(self, connection: Connection) -> None:
-        for backend in self.agent.service.backends.values():
-            if backend is not self._backend:
-                backend.poll()
-        self._queue_own_values(connection)
-
-    def _queue_own_values(self, connection: Connection) -> None:
-        """Our daemon takes values that it has not selected, so a short program need not wait for a selection."""
-        if connection.session:
-            self._backend.poll()
-            connection.session.flush(force=True)
-            ids = self._backend.entry.global_ids
-            unselected = [own for own, uid in ids.items() if uid not in self._backend.active]
-            if connection.extended and (values := self._counters.read(unselected)):
-                connection.write(
-                    encode_values(time.monotonic_ns(), {ids[own]: n for own, n in values.items()})
-                )

@@ -2,12 +2,16 @@
 
 import hashlib
 import itertools
+from collections.abc import Iterator
 
 from protocol.timeline import STATIC
 
 
 class GuidGenerator:
-    """Safe to share between threads. Send every dynamic GUID that you take: readers count a hole as a loss."""
+    """Makes GUIDs, for any thread.
+
+    Send every dynamic GUID that you take, since readers count a hole in the numbers as a loss.
+    """
 
     def __init__(self) -> None:
         self._dynamic = itertools.count()
@@ -18,6 +22,10 @@ class GuidGenerator:
     def take(self, count: int) -> int:
         """The first of `count` consecutive GUIDs."""
         return next(itertools.islice(self._dynamic, count - 1, None)) - count + 1
+
+    def runs(self, length: int) -> Iterator[tuple[int, ...]]:
+        """Dynamic GUIDs without end, `length` at a time. Each run is taken when it is asked for."""
+        return zip(*[self._dynamic] * length, strict=False)
 
     @staticmethod
     def static(text: str) -> int:
