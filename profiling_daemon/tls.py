@@ -1,4 +1,4 @@
-"""TLS 1.3 with certificates on both sides, from a directory as `profiling-daemon certs` writes it."""
+"""TLS 1.3 with certificates on both sides, from a directory that `certs` wrote."""
 
 import ssl
 from pathlib import Path
@@ -7,6 +7,10 @@ from profiling_daemon.address import TLS_VARIABLE
 from profiling_daemon.errors import ProfilingError
 
 AUTHORITY = "ca.pem"
+_WAYS_TO_GIVE_DIRECTORY = {
+    "client": f"--tls DIR or {TLS_VARIABLE}",
+    "server": "--tls DIR or `tls` in the configuration",
+}
 
 
 def server_context(directory: Path | None) -> ssl.SSLContext:
@@ -19,21 +23,17 @@ def client_context(directory: Path | None) -> ssl.SSLContext:
 
 def _context(protocol: int, directory: Path | None, role: str) -> ssl.SSLContext:
     if directory is None:
-        source = (
-            f"--tls DIR or {TLS_VARIABLE}"
-            if role == "client"
-            else "--tls DIR or `tls` in the configuration"
-        )
         raise ProfilingError(
-            f"a tls: address needs a {role} certificate. Give its directory with {source}; "
+            f"a tls: address needs a {role} certificate. "
+            f"Give its directory with {_WAYS_TO_GIVE_DIRECTORY[role]}; "
             "`profiling-daemon certs` makes one"
         )
     context = ssl.SSLContext(protocol)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.verify_mode = ssl.CERT_REQUIRED
-    authority, certificate, key = (
-        directory / name for name in (AUTHORITY, f"{role}.pem", f"{role}.key")
-    )
+    authority = directory / AUTHORITY
+    certificate = directory / f"{role}.pem"
+    key = directory / f"{role}.key"
     try:
         for path in (authority, certificate, key):
             path.open("rb").close()  # OpenSSL would not say which one is at fault

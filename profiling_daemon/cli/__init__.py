@@ -1,4 +1,7 @@
-"""The command line: arguments and presentation. Each command imports what it needs when it runs."""
+"""The command line: arguments and presentation.
+
+Each command imports what it needs when it runs, so that all of them start quickly.
+"""
 
 import os
 import signal
@@ -17,7 +20,7 @@ def main() -> None:
 
 
 def guarded(command: Callable[[], object]) -> None:
-    """A signal unwinds the command, and an expected error ends it with one line."""
+    """Runs a command so that a signal unwinds it, and an expected error ends it with one line."""
     from profiling_daemon.cli.text import say, silence_stdout
     from profiling_daemon.errors import ProfilingError
 
@@ -44,7 +47,10 @@ def guarded(command: Callable[[], object]) -> None:
 
 
 def _fill_closed_streams() -> None:
-    """Otherwise a socket or a capture would take a standard stream's number. A child still finds it closed."""
+    """Opens /dev/null in place of each closed standard stream.
+
+    Otherwise a socket or a capture would take the stream's number. A child still finds it closed.
+    """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115

@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import Self
 
 _SETTABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-_IGNORED_BY_PYTHON = {
-    signal.SIGPIPE,
-    signal.SIGXFSZ,
-}  # at start-up, with no record of what they were
+# Python ignores these as it starts, and keeps no record of what they were before.
+_IGNORED_BY_PYTHON = {signal.SIGPIPE, signal.SIGXFSZ}
 _SHELLS = {"sh", "ash", "bash", "busybox", "dash", "ksh", "mksh", "zsh"}
 
 
 @dataclass(frozen=True, slots=True)
 class Inheritance:
+    """The ignored signals, blocked signals and environment that this process started with."""
+
     ignored: set[int]
     blocked: set[int]
     environment: dict[str, str]
 
     @classmethod
     def read(cls) -> Self:
-        """Call this before any handler is set for an ignored signal."""
+        """Reads them. Call this before any handler is set for an ignored signal."""
         ignored: set[int] = {
             number for number in _SETTABLE if signal.getsignal(number) == signal.SIG_IGN
         }
@@ -31,21 +31,25 @@ class Inheritance:
         return cls(ignored, set(blocked), _original_environment())
 
     def restore_signals(self) -> None:
-        """For the child, between fork and exec."""
+        """Puts the signals back as they were. The child calls this between fork and exec."""
         for number in _SETTABLE:
             signal.signal(number, signal.SIG_IGN if number in self.ignored else signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, self.blocked)
 
 
 def _original_environment() -> dict[str, str]:
-    """`os.environ` will not do: in the C locale, Python adds LC_CTYPE to it."""
+    """Reads the environment from the kernel, since Python may add LC_CTYPE to `os.environ`."""
     entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
     pairs = (entry.partition("=") for entry in entries)
     return {name: value for name, equals, value in pairs if name and equals}
 
 
 def _ignored_by_parent_shell() -> set[int]:
-    """A shell hands on an ignored SIGPIPE. Other parents tell us nothing: most ignore it for themselves alone."""
+    """Returns the signals that our parent ignores, if it is a shell.
+
+    A shell hands on an ignored SIGPIPE. Other parents tell us nothing, since most ignore it for
+    themselves alone.
+    """
     parent = Path(f"/proc/{os.getppid()}")
     try:
         executable = (parent / "exe").readlink()
@@ -54,5 +58,6 @@ def _ignored_by_parent_shell() -> set[int]:
         return set()
     if executable.name not in _SHELLS:
         return set()
-    mask = int(status.partition(b"\nSigIgn:")[2].split()[0], 16)
+    _, _, after_label = status.partition(b"\nSigIgn:")
+    mask = int(after_label.split()[0], 16)
     return {number for number in _SETTABLE if mask & (1 << (number - 1))}

@@ -1,4 +1,9 @@
-"""Starts a daemon for a command that needs one. It leaves when its last client does."""
+"""Finds or starts a daemon for a command that needs one.
+
+A daemon started here leaves when its last client does. Other commands may be starting or stopping
+one at the same moment, so we keep no lock: we try to connect, start a daemon if none listens, and
+try again. Of two daemons that start together, one fails to bind, and both commands use the other.
+"""
 
 import asyncio
 import os
@@ -30,7 +35,9 @@ from profiling_daemon.errors import (
 
 _ATTEMPTS = 5  # another command may be starting or stopping a daemon at the same moment
 _RETRY_SECONDS = 0.05
-_LISTENING = "00010000"  # the flags of a listening socket in /proc/net/unix
+# Of /proc/net/unix.
+_SOCKET_COLUMNS = ("slot", "references", "protocol", "flags", "type", "state", "inode", "path")
+_LISTENING = "00010000"  # the flags of a listening socket
 
 
 class CannotStartError(ProfilingError):
@@ -40,9 +47,10 @@ class CannotStartError(ProfilingError):
 async def reach_daemon(
     recorder_for: Callable[[Address | None], Recorder], address: Address | None, scratch: Path
 ) -> tuple[Recorder, dict[str, str]]:
-    """A connected recorder, and the environment variables that lead a program to the same daemon.
+    """Returns a connected recorder, and the variables that lead a program to the same daemon.
 
-    It tries the usual daemon, then one with a private socket for clients, then one with only private sockets.
+    It tries the usual daemon first. Failing that, it starts one with a socket for clients in
+    `scratch`, and as a last resort one whose socket for runtimes is there too.
     """
     try:
         runtimes = runtime_address()
@@ -53,15 +61,15 @@ async def reach_daemon(
     try:
         await open_or_start(recorder.connection, address or user_address(), runtimes)
     except (CannotStartError, DaemonUnavailableError) as error:
-        if address and isinstance(
-            error, DaemonUnavailableError
-        ):  # the user asked for that very daemon
-            raise
+        if address and isinstance(error, DaemonUnavailableError):
+            raise  # the user asked for that very daemon
         obstacle = error
     else:
-        served = (await recorder.connection.status())["runtime_sockets"]
-        leads_there = runtimes != ARMNN_ADDRESS or str(runtimes) in served
-        return recorder, {} if leads_there else {RUNTIME_VARIABLE: served[0]}
+        status = await recorder.connection.status()
+        served = status["runtime_sockets"]
+        if runtimes == ARMNN_ADDRESS and str(runtimes) not in served:
+            return recorder, {RUNTIME_VARIABLE: served[0]}
+        return recorder, {}
 
     clients = Address("unix", f"{scratch}/clients")
     variables = {CLIENT_VARIABLE: str(clients)}
@@ -99,11 +107,10 @@ async def open_or_start(
             if daemon is None or daemon.poll() is not None:
                 is_taken = _belongs_to_another(runtime_socket)
                 if attempts <= 0:
-                    cause = (
-                        f"someone else has {runtime_socket} (`ss -xlp` names them)"
-                        if is_taken
-                        else _last_line(log)
-                    )
+                    if is_taken:
+                        cause = f"someone else has {runtime_socket} (`ss -xlp` names them)"
+                    else:
+                        cause = _last_line(log)
                     raise CannotStartError(f"cannot start a daemon: {cause}")
                 attempts -= 1
                 daemon = None if is_taken else _start(address, runtime_socket, log)
@@ -128,13 +135,22 @@ def _belongs_to_another(address: Address) -> bool:
     """Whether something other than this user's keeper listens there. Its owner notices nothing."""
     if address.path and not os.path.exists(address.path):
         return False
-    rows = (
-        line.split(maxsplit=7)
-        for line in Path("/proc/net/unix").read_text(errors="replace").split("\n")
-    )
-    listening = {row[7] for row in rows if len(row) == 8 and row[3] == _LISTENING}
+    listening = _listening_names()
+    name = address.unix_name
+    keeper_name = control_name(name)
+    return _as_listed(name) in listening and _as_listed(keeper_name) not in listening
 
-    def listens(name: str) -> bool:
-        return name.replace("\0", "@") in listening
 
-    return listens(address.unix_name) and not listens(control_name(address.unix_name))
+def _listening_names() -> set[str]:
+    """Returns the names of the Unix sockets that listen, as the kernel lists them."""
+    names = set()
+    for line in Path("/proc/net/unix").read_text(errors="replace").split("\n"):
+        fields = line.split(maxsplit=len(_SOCKET_COLUMNS) - 1)
+        row = dict(zip(_SOCKET_COLUMNS, fields, strict=False))  # a socket need not have a path
+        if "path" in row and row["flags"] == _LISTENING:
+            names.add(row["path"])
+    return names
+
+
+def _as_listed(name: str) -> str:
+    return name.replace("\0", "@")

@@ -11,27 +11,38 @@ T = TypeVar("T")
 
 
 def stop_signals() -> list[signal.Signals]:
-    """`nohup` is obeyed."""
-    ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM] + ([] if ignored else [signal.SIGHUP])
+    """Returns the signals that stop a command. Under `nohup`, SIGHUP is not one."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        return [signal.SIGINT, signal.SIGTERM]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 
 
 def run(command: Coroutine[Any, Any, T], signals: list[signal.Signals] | None = None) -> T:
-    """A signal abandons the command, unless it has called `stop_event`. `signals` are by default `stop_signals`."""
+    """Runs a command in an event loop, and returns its result.
+
+    Any of `signals` (by default, `stop_signals`) cancels the command and ends the process, unless
+    the command has taken them over with `stop_event`.
+    """
+    received: list[signal.Signals] = []
 
     async def main() -> T:
         task = asyncio.ensure_future(command)
+
+        def cancel(number: signal.Signals) -> None:
+            received.append(number)
+            task.cancel()
+
         for number in stop_signals() if signals is None else signals:
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel, number)
+            asyncio.get_running_loop().add_signal_handler(number, cancel, number)
         return await task
 
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     try:
         return uvloop.run(main())
-    except asyncio.CancelledError as cancelled:
-        if not cancelled.args or cancelled.args[0] == signal.SIGINT:
+    except asyncio.CancelledError:
+        if not received or received[-1] == signal.SIGINT:
             raise KeyboardInterrupt from None
-        raise SystemExit(128 + int(cancelled.args[0])) from None
+        raise SystemExit(128 + received[-1]) from None
     finally:
         for number, handler in handlers.items():
             if signal.getsignal(number) != handler:
@@ -41,7 +52,10 @@ def run(command: Coroutine[Any, Any, T], signals: list[signal.Signals] | None = 
 def stop_event(
     duration: float | None = None, signalled: asyncio.Event | None = None
 ) -> asyncio.Event:
-    """From now on, a signal or the end of the duration sets this event. Only a signal sets `signalled`."""
+    """Returns an event that is set by a stop signal, or after `duration` seconds.
+
+    Only a signal sets `signalled`.
+    """
     stop = asyncio.Event()
     loop = asyncio.get_running_loop()
 

@@ -1,4 +1,7 @@
-"""The program that `demo` profiles: a camera pipeline around a small network in NumPy. Arguments: ADDRESS SECONDS."""
+"""The program that `demo` profiles: a camera pipeline around a small network in NumPy.
+
+Its arguments are the daemon's address for runtimes, and the seconds to run for.
+"""
 
 import sys
 import time
@@ -12,17 +15,17 @@ from profiling_daemon import CpuTimer, Runtime
 _FRAME_SECONDS = 1 / 30
 
 
-def film(runtime: Runtime, seconds: float) -> None:
+def process_frames(runtime: Runtime, seconds: float) -> None:
     random = np.random.default_rng(0)
-    filters, weights = random.normal(size=(3, 3, 3, 16)), random.normal(size=(59 * 79 * 16, 10))
+    filters = random.normal(size=(3, 3, 3, 16))
+    weights = random.normal(size=(59 * 79 * 16, 10))
     frames = runtime.counter("camera", "Frames", units="frames")
     brightness = runtime.gauge("camera", "Brightness", multiplier=0.001)
 
     def classify(image: NDArray[np.float64]) -> int:
         with runtime.span("conv"):
-            features = np.tensordot(
-                sliding_window_view(image, (3, 3), axis=(0, 1)), filters, axes=3
-            )
+            windows = sliding_window_view(image, (3, 3), axis=(0, 1))
+            features = np.tensordot(windows, filters, axes=3)
         with runtime.span("relu"):
             features = np.maximum(features, 0)
         with runtime.span("pool"):
@@ -41,9 +44,9 @@ def film(runtime: Runtime, seconds: float) -> None:
                 classify(image)
         frames.add()
         brightness.set(round(1000 * image.mean()))
-        time.sleep(-time.monotonic() % _FRAME_SECONDS)
+        time.sleep(-time.monotonic() % _FRAME_SECONDS)  # until the next frame is due
 
 
 if __name__ == "__main__":
     with Runtime(sys.argv[1], name="camera", timeline=True) as connected:
-        film(connected, float(sys.argv[2]))
+        process_frames(connected, float(sys.argv[2]))

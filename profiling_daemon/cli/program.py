@@ -1,8 +1,13 @@
 """The program under `run`: starts it, passes signals on to it, and waits for it.
 
-It stays in our process group, so the terminal and the shell treat it as they would without us. A signal to the group
-therefore reaches it directly, and only one sent to us alone must be passed on. Linux does not say which kind a signal
-was. So a third process in the group, the witness, collects its own signals: what it got too was sent to the group.
+It stays in our process group, so the terminal and the shell treat it as they would without us. A
+signal to the group therefore reaches it directly, and only one sent to us alone must be passed on.
+
+Linux does not say which kind a signal was. So a third process in the group, the witness, collects
+its own signals. One that it got too was sent to the group:
+
+    Ctrl-C          we, the witness and the program get SIGINT    nothing to do
+    kill OUR_PID    only we get SIGTERM                           we send it to the program
 """
 
 import asyncio
@@ -20,9 +25,8 @@ from profiling_daemon.errors import ProfilingError
 STOPPING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 PASSED_ON = STOPPING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
 
-_SETTLING_SECONDS = (
-    0.05  # `timeout` and systemd signal us first, and the other processes a moment later
-)
+# `timeout` and systemd signal us first, and the other processes a moment later.
+_SETTLING_SECONDS = 0.05
 _PR_SET_CHILD_SUBREAPER = 36
 _NOT_EXECUTABLE = 126  # as in a shell
 _NOT_FOUND = 127
@@ -34,14 +38,17 @@ for question in sys.stdin:
 
 
 class NotStartedError(ProfilingError):
+    """The program could not be run. `status` is the exit status that a shell would give."""
+
     def __init__(self, name: str, cause: str | None, status: int) -> None:
         super().__init__(f"cannot run {name}: {cause}")
         self.status = status
 
 
 def find(name: str) -> Path:
-    """The file that a command's first word stands for."""
-    if found := shutil.which(name):
+    """Returns the file that a command's first word stands for, or raises `NotStartedError`."""
+    found = shutil.which(name)
+    if found:
         return Path(found)
     if shutil.which(name, os.F_OK) or ("/" in name and os.path.exists(name)):
         raise NotStartedError(name, "it is not executable", _NOT_EXECUTABLE)
@@ -49,7 +56,7 @@ def find(name: str) -> Path:
 
 
 class Program:
-    """`variables` are added to the environment that it inherits."""
+    """Starts a command, with `variables` added to the environment that it inherits."""
 
     def __init__(
         self, command: list[str], inheritance: Inheritance, variables: dict[str, str]
@@ -58,9 +65,8 @@ class Program:
         self.told_to_stop = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._received: set[int] = set()
-        ctypes.CDLL(None).prctl(
-            _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0
-        )  # its orphans then stay our descendants
+        # Adopt the program's orphans, so that they stay our descendants and are recorded.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             self._witness = _Witness()
@@ -73,15 +79,14 @@ class Program:
 
     @property
     def returncode(self) -> int:
-        """Once it has ended: its exit status, or minus the signal that ended it."""
+        """Its exit status, or minus the signal that ended it. Read this once it has ended."""
         return self._process.returncode
 
     def _start(
         self, command: list[str], inheritance: Inheritance, variables: dict[str, str]
     ) -> None:
-        too_early = (
-            signal.sigpending() & PASSED_ON
-        )  # the witness may have these, though the program cannot
+        # The program will miss these even if they were sent to the group, as it does not exist yet.
+        too_early = signal.sigpending() & PASSED_ON
         try:
             self._process = subprocess.Popen(
                 command,
@@ -124,22 +129,21 @@ class Program:
         sent_to_group = self._witness.take(received)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             has_left_group = os.getpgid(self._process.pid) != os.getpgrp()
-            for number in received if has_left_group else received - sent_to_group:
+            missed = received if has_left_group else received - sent_to_group
+            for number in missed:
                 os.kill(self._process.pid, number)
 
 
 class _Witness:
-    """Start it with every signal blocked. It ends when its input closes, so it cannot outlive us."""
+    """A process that notes the signals sent to our group.
+
+    Start it with every signal blocked. It ends when its input closes, so it cannot outlive us.
+    """
 
     def __init__(self) -> None:
         self._seen: set[int] = set()
-        command = [
-            "/proc/self/exe",
-            "-I",
-            "-S",
-            "-c",
-            _WITNESS,
-        ]  # by a name that a `pkill` meant for us does not match
+        # Under this name, a `pkill` that is meant for us does not match it.
+        command = ["/proc/self/exe", "-I", "-S", "-c", _WITNESS]
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
@@ -149,7 +153,10 @@ class _Witness:
         )
 
     def take(self, numbers: set[int]) -> set[int]:
-        """Those of these signals that it has had since it was last asked about them. None, if it was killed."""
+        """Returns those of these signals that it has had since it was last asked about them.
+
+        A witness that was killed reports no more.
+        """
         assert self._process.stdin
         assert self._process.stdout
         with contextlib.suppress(BrokenPipeError):
