@@ -16,28 +16,30 @@ from profiling_daemon.client.recorder import Recorder
 from profiling_daemon.errors import ProfilingError
 from protocol.extension import Scope
 
+_PIPELINE = "profiling_daemon.cli.pipeline"
 _COUNTERS = ("Frames", "Brightness", "CPU *", "Resident memory", "Memory used")
 
 
 def demo(duration: float, output: Path | None, force: bool) -> None:
+    """Shows a small program's counters live, then reports on it and exports its trace."""
     directory = output or Path(tempfile.mkdtemp(prefix="profiling-daemon-demo-"))
     try:
         directory.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ProfilingError(f"cannot make {directory}: {error.strerror}") from None
-    capture, trace = directory / "demo.capture", directory / "demo.pftrace"
+    capture = directory / "demo.capture"
+    trace = directory / "demo.pftrace"
     for path in (capture, trace):
         check_free(path, force)
     print(
-        "A Python camera pipeline is running. These are its counters and the machine's, live from the daemon:\n"
+        "A Python camera pipeline is running. "
+        "These are its counters and the machine's, live from the daemon:\n"
     )
     with tempfile.TemporaryDirectory(prefix="profiling-daemon-") as sockets:
-        clients, runtimes = (
-            Address("unix", f"{sockets}/{name}") for name in ("clients", "runtimes")
-        )
-        loop.run(
-            _film(Recorder(capture, True, clients, None, Scope()), clients, runtimes, duration)
-        )
+        clients = Address("unix", f"{sockets}/clients")
+        runtimes = Address("unix", f"{sockets}/runtimes")
+        recorder = Recorder(capture, force=True, address=clients, tls=None, scope=Scope())
+        loop.run(_record(recorder, clients, runtimes, duration))
     print("\nWhere its time went:\n")
     report.show(document(report.read(capture)), counters=False)
     sys.stdout.flush()
@@ -45,31 +47,22 @@ def demo(duration: float, output: Path | None, force: bool) -> None:
     print("For your own program: profiling-daemon run -- ./your_program")
 
 
-async def _film(recorder: Recorder, clients: Address, runtimes: Address, duration: float) -> None:
-    connection = recorder.connection
-    daemon = await open_or_start(connection, clients, runtimes)
+async def _record(recorder: Recorder, clients: Address, runtimes: Address, duration: float) -> None:
+    daemon = await open_or_start(recorder.connection, clients, runtimes)
     try:
         async with recorder:
             await _watch_pipeline(recorder, runtimes, duration)
     finally:
-        if daemon:
-            await asyncio.to_thread(
-                daemon.wait
-            )  # it leaves with its last client, and so does its keeper
+        if daemon:  # it leaves with its last client, and so does its keeper
+            await asyncio.to_thread(daemon.wait)
 
 
 async def _watch_pipeline(recorder: Recorder, runtimes: Address, duration: float) -> None:
     board = Board(recorder.connection) if sys.stdout.isatty() else None
     show = board.show if board else line_printer(recorder.connection, as_json=False)
-    await recorder.begin(_COUNTERS, 0.25 if board else 1, activate=False)
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "profiling_daemon.cli.pipeline",
-        str(runtimes),
-        str(duration),
-    ]
+    period = 0.25 if board else 1
+    await recorder.begin(_COUNTERS, period, activate=False)
+    command = [sys.executable, "-P", "-m", _PIPELINE, str(runtimes), str(duration)]
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # its idle threads would spin
     program = await asyncio.create_subprocess_exec(
         *command, env=environment, start_new_session=True
@@ -77,12 +70,12 @@ async def _watch_pipeline(recorder: Recorder, runtimes: Address, duration: float
     ended = asyncio.Event()
     waiting = asyncio.create_task(program.wait())
     waiting.add_done_callback(lambda _: ended.set())
+    drawing = [board.draw] if board else []
     try:
-        await loop.until(
-            asyncio.Event(), lambda: recorder.follow(ended, show), *([board.draw] if board else [])
-        )
+        await loop.until(asyncio.Event(), lambda: recorder.follow(ended, show), *drawing)
     finally:
         if program.returncode is None:
             program.kill()
-    if status := await waiting:
+    status = await waiting
+    if status != 0:
         raise ProfilingError(f"the pipeline failed with status {status}")

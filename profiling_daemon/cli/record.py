@@ -1,4 +1,4 @@
-"""`record`."""
+"""`record`: saves what happens from now on, or the recent past, to a capture."""
 
 import asyncio
 
@@ -18,10 +18,12 @@ async def record(
     pid: int | None,
     duration: float | None,
 ) -> None:
+    """Records until a stop signal, or for `duration` seconds."""
     connection = recorder.connection
 
     def tell(event: StreamEvent) -> None:
-        if message := notice(connection, event):
+        message = notice(connection, event)
+        if message:
             say(message)
 
     async with recorder:
@@ -33,7 +35,8 @@ async def record(
         mention_unmatched(connection, patterns, say)
         if pid and not connection.decoder.runtimes:
             say(
-                f"no runtime of pid {pid} is connected yet; waiting for one. `profiling-daemon status` lists them"
+                f"no runtime of pid {pid} is connected yet; waiting for one. "
+                "`profiling-daemon status` lists them"
             )
         say(f"recording to {recorder.writer.path}" + ("" if duration else "; Ctrl-C stops"))
         await recorder.follow(stop, tell, hurry=signalled)
@@ -41,6 +44,7 @@ async def record(
 
 
 async def save_past(recorder: Recorder, seconds: float) -> None:
+    """Saves the flight recorder's last seconds, and tells the user how that went."""
     for message in await past(recorder, seconds):
         say(message)
 
@@ -51,7 +55,8 @@ async def past(recorder: Recorder, seconds: float) -> list[str]:
         end = await recorder.replay(seconds)
     messages = [_saved(recorder)]
     if not end.timeline_bytes:
-        whose = f" of pid {pid}" if (pid := recorder.connection.scope.pid) else ""
+        pid = recorder.connection.scope.pid
+        whose = f" of pid {pid}" if pid else ""
         messages.append(
             f"no timeline{whose} flowed in the last {format_duration(seconds * 1e9)}. "
             "Turn one on with `record --timeline` or `top`, "

@@ -1,4 +1,12 @@
-"""`run`: one program, recorded from its start to its end."""
+"""`run`: one program, recorded from its start to its end.
+
+The steps are to reach a daemon (`launch.py`), subscribe, start the program (`program.py`), record
+until it ends, and report. Subscribing comes first, so that the program's first inference is seen.
+The daemon tells the program's runtimes from others by their descent from this process, or by a
+token in their environment.
+
+Once the program has started, no failure of ours stops it or changes its exit status.
+"""
 
 import os
 import secrets
@@ -22,9 +30,10 @@ from profiling_daemon.client.recorder import Recorder
 from profiling_daemon.errors import CaptureError
 from protocol.extension import Refusal, RuntimeInfo, Scope
 
-_PERIOD = 0.1
+_PERIOD = 0.1  # seconds between samples
 _NO_RUNTIME = (
-    "no runtime connected. An Arm NN program must set CreationOptions.m_ProfilingOptions.m_EnableProfiling, "
+    "no runtime connected. An Arm NN program must set "
+    "CreationOptions.m_ProfilingOptions.m_EnableProfiling, "
     "and a Python program must make a profiling_daemon.Runtime()"
 )
 _NO_INFERENCE = "No inference was recorded. If some ran, set m_TimelineEnabled in the program."
@@ -33,6 +42,8 @@ _TIMELINE_LEFT_OFF = "No inference was recorded, because of --no-timeline."
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """What the user asked `run` to do."""
+
     command: list[str]
     output: Path | None
     force: bool
@@ -49,20 +60,19 @@ class _Outcome:
 
     @property
     def status(self) -> int:
+        """The exit status, as a shell would give it."""
         return 128 - self.returncode if self.returncode < 0 else self.returncode
 
 
 def run(request: Request) -> int:
-    """Returns the program's exit status, as a shell would give it."""
+    """Runs and reports on the program. Returns its exit status, as a shell would give it."""
     inheritance = Inheritance.read()
-    signal.signal(
-        signal.SIGCHLD, signal.SIG_DFL
-    )  # while it is ignored, Linux discards exit statuses
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, Linux discards exit statuses
     signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
-    abandoning = [number for number in loop.stop_signals() if number not in inheritance.ignored]
+    stop_signals = [number for number in loop.stop_signals() if number not in inheritance.ignored]
     try:
         with tempfile.TemporaryDirectory(prefix="profiling-daemon-") as scratch:
-            outcome = loop.run(_record(request, inheritance, Path(scratch)), abandoning)
+            outcome = loop.run(_record(request, inheritance, Path(scratch)), stop_signals)
             _conclude(request, outcome)
     except NotStartedError as error:
         say(f"error: {error}")
@@ -75,7 +85,10 @@ def run(request: Request) -> int:
 
 
 def _die_of_interrupt() -> NoReturn:
-    """A shell leaves its loop or script only if the command died of the Ctrl-C. No exit status will do."""
+    """Ends this process by SIGINT.
+
+    A shell leaves its loop or script only if the command died of the Ctrl-C. No exit status does.
+    """
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.raise_signal(signal.SIGINT)
     sys.exit(128 + signal.SIGINT)  # pid 1 cannot die of its own signal
@@ -110,16 +123,15 @@ async def _record(request: Request, inheritance: Inheritance, scratch: Path) -> 
             program = Program(request.command, inheritance, variables)
             await recorder.follow(program.ended, on_event, hurry=program.told_to_stop)
             for info in recorder.connection.decoder.runtimes.values():
-                say(
-                    f"warning: {info.process} (pid {info.pid}) is still running, and is recorded no further"
-                )
+                who = f"{info.process} (pid {info.pid})"
+                say(f"warning: {who} is still running, and is recorded no further")
     except CaptureError as error:
         if program is None:
             raise
-        say(
-            f"error: {error}"
-            + ("" if program.ended.is_set() else ". The program runs on, unrecorded")
-        )
+        if program.ended.is_set():
+            say(f"error: {error}")
+        else:
+            say(f"error: {error}. The program runs on, unrecorded")
     finally:
         if program is None:
             recorder.writer.discard()

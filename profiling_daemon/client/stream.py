@@ -27,6 +27,7 @@ from protocol import packets as p
 from protocol.codec import decode, encode
 from protocol.connection import Host, Malformed, Received
 from protocol.framing import MAX_DAEMON_PACKET_SIZE, Frame, TimelineRun
+from protocol.producer import Producer
 
 _SOLE_RUNTIME_ID = 1  # of the runtime, in a stream of its own
 _SOURCE_HEADER = int.from_bytes(encode(x.Source(0))[:4], "little")
@@ -151,6 +152,7 @@ class Decoder:
             process=metadata.process,
             software=metadata.software,
             big_endian=self._host.order == ">",
+            abilities=Producer.from_metadata(metadata).ability_names,
         )
         self.runtimes[info.id] = info
         self.table.sole_runtime = info
