@@ -30,10 +30,10 @@ class _Exporter(Collector):
     """
 
     def __init__(
-        self, connection: DaemonConnection, status_link: DaemonConnection, linger: float
+        self, connection: DaemonConnection, status_connection: DaemonConnection, linger: float
     ) -> None:
         self._connection = connection
-        self._status_link = status_link
+        self._status_connection = status_connection
         self._reader = LiveReader()
         self._metrics = Metrics(linger)
         self._status: dict[str, Any] | None = None
@@ -62,7 +62,9 @@ class _Exporter(Collector):
             self._metrics.add(finding, now)
         self._metrics.expire(now)
         try:
-            self._status = await self._status_link.status() if self._connection.connected else None
+            self._status = (
+                await self._status_connection.status() if self._connection.connected else None
+            )
         except DaemonUnavailableError:
             self._status = None
         if self._status:
@@ -81,9 +83,9 @@ class _Exporter(Collector):
 async def serve(listen: Address, linger: float, address: Address | None, tls: Path | None) -> None:
     async with (
         DaemonConnection(address, tls) as connection,
-        DaemonConnection(connection.address, tls) as status_link,
+        DaemonConnection(connection.address, tls) as status_connection,
     ):
-        exporter = _Exporter(connection, status_link, linger)
+        exporter = _Exporter(connection, status_connection, linger)
         registry = CollectorRegistry()
         registry.register(exporter)
         connection.subscribe(FollowTimelines())

@@ -11,7 +11,7 @@ from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.cli.output import created
 from profiling_daemon.cli.tables import cell, console, reading, table
 from profiling_daemon.cli.text import say
-from profiling_daemon.exports import tabulate
+from profiling_daemon.exports import report_text
 from profiling_daemon.exports.grid import Grid, Share
 
 _WIDE_TERMINAL = 100  # columns
@@ -53,20 +53,20 @@ def warn_of_losses(result: Document, prefix: str = "") -> None:
 def show(result: Document, counters: bool = True) -> None:
     out = console()
     for runtime in result["runtimes"]:
-        heading = f"{runtime['process']} ({tabulate.runtime_details(runtime, result)})"
+        heading = f"{runtime['process']} ({report_text.runtime_details(runtime, result)})"
         out.print(cell(heading, "bold underline"))
-        line = tabulate.runtime_line(runtime)
+        line = report_text.runtime_line(runtime)
         if line:
             out.print(line)
         out.line()
         for network in runtime["networks"]:
-            title, *rest = tabulate.network_lines(network)
+            title, *rest = report_text.network_lines(network)
             out.print(cell(title, "bold"), *rest, sep="\n", end="\n\n")
-            _print(out, tabulate.layers(network))
-            _print(out, tabulate.measurements(network))
-        _print(out, tabulate.entities(runtime))
+            _print(out, report_text.layers(network))
+            _print(out, report_text.measurements(network))
+        _print(out, report_text.entities(runtime))
     if counters:
-        _print(out, tabulate.counters(result))
+        _print(out, report_text.counters(result))
     for note in result["notes"]:
         out.print(cell(note))
     for loss in result["losses"]:

@@ -39,12 +39,10 @@ def cell(value: object, style: str = "") -> Text:
     return Text("" if value is None else printable(value), style)
 
 
-def table(columns: Iterable[Column | str], rows: Iterable[Iterable[object]]) -> Table:
+def table(columns: Iterable[Column], rows: Iterable[Iterable[object]]) -> Table:
     """A borderless table. On a narrow terminal its texts fold, and its figures stay whole."""
     result = Table(box=None, pad_edge=False, header_style="bold")
     for column in columns:
-        if isinstance(column, str):
-            column = Column(column.lstrip(">"), holds_figures=column.startswith(">"))
         result.add_column(
             column.title,
             justify="right" if column.holds_figures else "left",

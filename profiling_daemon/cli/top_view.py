@@ -10,7 +10,7 @@ from profiling_daemon.analysis.recent import RecentRuntime, SubjectFigures, Tren
 from profiling_daemon.cli.report import share_bar
 from profiling_daemon.cli.tables import cell
 from profiling_daemon.exports.grid import Share
-from profiling_daemon.exports.tabulate import BETWEEN_LAYERS, UNKNOWN
+from profiling_daemon.exports.report_text import BETWEEN_LAYERS, UNKNOWN
 from profiling_daemon.quantities import (
     format_duration,
     format_number,

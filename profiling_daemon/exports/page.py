@@ -8,7 +8,7 @@ import jinja2
 from profiling_daemon.analysis.counter_summary import CounterSummary
 from profiling_daemon.analysis.report import document
 from profiling_daemon.analysis.summary import NetworkSummary, Summary
-from profiling_daemon.exports import plots, tabulate
+from profiling_daemon.exports import plots, report_text
 from profiling_daemon.quantities import format_duration, format_rate, format_value
 
 
@@ -32,7 +32,7 @@ def render(summary: Summary, title: str) -> str:
         ],
         counter_plots=[plot for plot in counter_plots if plot],
         unplotted=len([counter for counter in counters if counter.series is None]),
-        tabulate=tabulate,
+        report_text=report_text,
         plots=plots,
         format_duration=format_duration,
     )

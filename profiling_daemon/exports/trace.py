@@ -1,23 +1,12 @@
-"""A capture in Perfetto's protobuf format.
+"""Writes a capture in Perfetto's protobuf format.
 
-A trace is a stream of packets. Some describe a track, and the others put an event on one: a slice's
-beginning or end, a counter's value, or an instant. Each track is described when it is first needed:
-
-    process "radar"
-      thread 7                      its first lane; `lanes.py` decides what goes on which
-      thread 7 (overlapping, 1)
-      process: CPU time             a counter of its runtime
-      Lost data
-    host                            a category of the machine's counters
-
-Perfetto knows processes and threads by their ids alone, and those of two containers may collide.
-The later one then gets a stand-in id, and has the real one in its name.
+A trace is a stream of packets. Some describe a track (`tracks.py`), and the others put an event on
+one. An execution becomes a slice's beginning and end, a sample a counter's value, and a loss an
+instant. Packets are written as they are made, so the trace is never in memory as a whole.
 """
 
-import itertools
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
@@ -25,7 +14,6 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 from profiling_daemon.analysis.model import (
     NONE,
     Attribute,
-    Entity,
     Executions,
     Finding,
     Layer,
@@ -34,15 +22,14 @@ from profiling_daemon.analysis.model import (
     RuntimeEnd,
     Subject,
     ValueType,
-    process_of,
 )
-from profiling_daemon.client.events import Counter, Sample
-from profiling_daemon.exports.lanes import Home, Lane, Lanes, Step
-from profiling_daemon.exports.tabulate import UNKNOWN
+from profiling_daemon.client.events import Sample
+from profiling_daemon.exports.lanes import Lanes, Step
+from profiling_daemon.exports.report_text import UNKNOWN
+from profiling_daemon.exports.tracks import LaneSet, Tracks
 from protocol.extension import RuntimeInfo
 
 _PACKETS_PER_WRITE = 8192
-_MAX_ID = 2**31 - 1
 _LAYER_ARGUMENTS = ("backend", "type")
 
 
@@ -51,33 +38,16 @@ def write_perfetto(findings: Iterable[Finding], file: BinaryIO) -> None:
     for finding in findings:
         match finding:
             case RuntimeInfo():
-                writer.meet(finding)
+                writer.add_runtime(finding)
             case Executions():
                 writer.add_executions(finding)
             case RuntimeEnd():
-                writer.close(finding.runtime)
+                writer.end_runtime(finding.runtime)
             case Sample():
                 writer.add_sample(finding)
             case Loss():
                 writer.add_loss(finding)
     writer.finish()
-
-
-@dataclass(eq=False, slots=True)
-class _Process:
-    name: str
-    pid: int  # in the trace, so perhaps a stand-in
-    seats: list["_Seat"] = field(default_factory=list)
-
-
-@dataclass(eq=False, slots=True)
-class _Seat:
-    """A set of lanes. Runtimes in one process at once have one each, as their batches mingle."""
-
-    process: _Process
-    number: int
-    busy_until: defaultdict[Home, list[int]] = field(default_factory=lambda: defaultdict(list))
-    taken: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,39 +82,29 @@ class _Writer:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._trace = Trace()
-        self._tracks: dict[Hashable, int] = {}
-        self._processes: dict[tuple[int, int], _Process] = {}
-        self._pids: set[int] = set()
-        self._thread_owners: dict[int, _Process] = {}
-        self._runtimes: dict[int, tuple[_Seat, Lanes]] = {}
-        self._stand_ins = itertools.count(_MAX_ID, -1)  # for ids that are taken, or too large
+        self._tracks = Tracks(self._describe_track)
+        self._runtimes: dict[int, tuple[LaneSet, Lanes]] = {}  # by id
         self._earliest = NONE
         self._undated: list[Loss] = []  # these are marked at the trace's start
 
-    def meet(self, runtime: RuntimeInfo) -> None:
-        """Gives a new runtime the first free seat of its process."""
-        if runtime.id in self._runtimes:
-            return
-        process = self._process(runtime)
-        if all(seat.taken for seat in process.seats):
-            process.seats.append(_Seat(process, len(process.seats)))
-        seat = next(seat for seat in process.seats if not seat.taken)
-        seat.taken = True
-        self._runtimes[runtime.id] = seat, Lanes(seat.busy_until)
+    def add_runtime(self, runtime: RuntimeInfo) -> None:
+        if runtime.id not in self._runtimes:
+            lane_set = self._tracks.take_lane_set(runtime)
+            self._runtimes[runtime.id] = (lane_set, Lanes(lane_set.busy_until))
 
     def add_executions(self, batch: Executions) -> None:
-        seat, lanes = self._runtimes[batch.runtime.id]
-        self._draw(seat, lanes.add(batch))
+        lane_set, lanes = self._runtimes[batch.runtime.id]
+        self._draw(lane_set, lanes.add(batch))
 
-    def close(self, runtime: RuntimeInfo) -> None:
-        seat, lanes = self._runtimes.pop(runtime.id)
-        self._draw(seat, lanes.drain())
-        seat.taken = False
+    def end_runtime(self, runtime: RuntimeInfo) -> None:
+        lane_set, lanes = self._runtimes.pop(runtime.id)
+        self._draw(lane_set, lanes.drain())
+        lane_set.in_use = False
 
-    def _draw(self, seat: _Seat, steps: Iterable[Step]) -> None:
+    def _draw(self, lane_set: LaneSet, steps: Iterable[Step]) -> None:
         captions: dict[Subject, _Caption] = {}
         for lane, item, begins in steps:
-            track = self._tracks.get((seat, lane)) or self._lane_track(seat, lane)
+            track = self._tracks.of_lane(lane_set, lane)
             if not begins:
                 self._event(item.end, track, TrackEvent.TYPE_SLICE_END)
                 continue
@@ -171,24 +131,8 @@ class _Writer:
         time = sample.timestamp_ns
         if not counter.absolute:
             time -= sample.interval_ns or 0
-        track = self._tracks.get(counter) or self._counter_track(counter)
+        track = self._tracks.of_counter(counter)
         self._event(time, track, TrackEvent.TYPE_COUNTER).double_counter_value = value
-
-    def _counter_track(self, counter: Counter) -> int:
-        name = counter.title
-        if counter.runtime:
-            parent = self._track_of(counter.runtime)
-            category = counter.category.removeprefix(f"{counter.runtime.name}_")
-            if category:
-                name = f"{category}: {name}"
-        else:
-            parent = self._group(counter.category)
-        units = counter.units or ""
-        if not counter.absolute:
-            units += "/s"
-        if units:
-            name += f" ({units})"
-        return self._describe(counter, name=name, parent_uuid=parent, counter={"unit_name": units})
 
     def add_loss(self, loss: Loss) -> None:
         if not all(loss.times):
@@ -202,76 +146,17 @@ class _Writer:
         self._flush()
 
     def _mark(self, loss: Loss, time: int) -> None:
-        parent = self._track_of(loss.runtime) if loss.runtime else None
-        key = ("loss", parent)
-        track = self._tracks.get(key) or self._describe(key, name="Lost data", parent_uuid=parent)
+        track = self._tracks.of_losses(loss.runtime)
         event = self._event(time, track, TrackEvent.TYPE_INSTANT)
         event.name = "gap"
         event.categories.append("gap")
         event.debug_annotations.add(name="cause", string_value=loss.cause)
 
-    def _process(self, runtime: RuntimeInfo) -> _Process:
-        key = process_of(runtime)
-        if key not in self._processes:
-            pid = runtime.pid & _MAX_ID
-            if pid in self._pids:
-                name = f"{runtime.process} (pid {runtime.pid})"
-                self._processes[key] = _Process(name, next(self._stand_ins))
-            else:
-                self._processes[key] = _Process(runtime.process, pid)
-                self._pids.add(pid)
-        return self._processes[key]
-
-    def _track_of(self, runtime: RuntimeInfo) -> int:
-        return self._process_track(self._process(runtime))
-
-    def _process_track(self, process: _Process) -> int:
-        description = {"pid": process.pid, "process_name": process.name}
-        return self._tracks.get(process) or self._describe(process, process=description)
-
-    def _thread_track(self, process: _Process, thread: int) -> int:
-        """A thread's track. Only a main thread may have the id of a process, and only its own."""
-        key = process, thread
-        if key not in self._tracks:
-            self._process_track(process)
-            usable = 0 < thread <= _MAX_ID and (thread == process.pid or thread not in self._pids)
-            if usable and self._thread_owners.setdefault(thread, process) is process:
-                description = {"tid": thread, "thread_name": "thread"}
-            else:
-                description = {"tid": next(self._stand_ins), "thread_name": f"thread {thread}"}
-            self._describe(key, thread={"pid": process.pid, **description})
-        return self._tracks[key]
-
-    def _group(self, name: str) -> int:
-        return self._tracks.get(("group", name)) or self._describe(("group", name), name=name)
-
-    def _lane_track(self, seat: _Seat, lane: Lane) -> int:
-        home = lane.home
-        if isinstance(home, Entity):
-            name = home.name or UNKNOWN
-        elif seat.number:
-            name = f"thread {home}, runtime {seat.number + 1}"
-        else:
-            name = f"thread {home}"
-        if lane.number:
-            name += f" (overlapping, {lane.number})"
-        if lane.number or isinstance(home, Entity):
-            process = self._process_track(seat.process)
-            return self._describe((seat, lane), name=name, parent_uuid=process)
-        thread = self._thread_track(seat.process, home)
-        if seat.number:
-            return self._describe((seat, lane), name=name, parent_uuid=thread)
-        self._tracks[seat, lane] = thread
-        return thread
-
-    def _describe(self, key: Hashable, **fields: Any) -> int:
-        """Adds a track, and returns its id."""
-        uuid = len(self._tracks) + 1
-        self._tracks[key] = uuid
-        self._trace.packet.add(track_descriptor={"uuid": uuid, **fields})
-        return uuid
+    def _describe_track(self, descriptor: dict[str, Any]) -> None:
+        self._trace.packet.add(track_descriptor=descriptor)
 
     def _event(self, time: int, track: int, kind: int) -> Any:
+        """Adds an event, and returns it for the caller to fill in."""
         if len(self._trace.packet) >= _PACKETS_PER_WRITE:
             self._flush()
         if not 0 <= time <= NONE:
