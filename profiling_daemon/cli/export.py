@@ -19,17 +19,19 @@ def export(path: Path, output: Path, format: str, force: bool) -> None:
         from profiling_daemon.exports.table import write_csv as write
     else:
         from profiling_daemon.exports.table import write_parquet as write
-    causes: dict[str, None] = {}
+    causes: dict[str, None] = {}  # a set that keeps its order
 
     def noting_losses(findings: Iterable[Finding]) -> Iterator[Finding]:
         for finding in findings:
-            if isinstance(finding, Loss) and len(causes) < _MAX_WARNINGS:
+            if isinstance(finding, Loss) and len(causes) <= _MAX_WARNINGS:
                 causes[finding.cause] = None
             yield finding
 
     with created(output, force, path) as file, reading(path) as progress:
         write(noting_losses(read_file(path, progress)), file)
-    for cause in causes:
+    for cause in list(causes)[:_MAX_WARNINGS]:
         say(f"warning: {cause}")
+    if len(causes) > _MAX_WARNINGS:
+        say("warning: there are further losses; the export marks each as a gap")
     advice = "; open it at https://ui.perfetto.dev" if format == "perfetto" else ""
     say(f"wrote {output}{advice}")

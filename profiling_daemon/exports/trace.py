@@ -5,6 +5,7 @@ one. An execution becomes a slice's beginning and end, a sample a counter's valu
 instant. Packets are written as they are made, so the trace is never in memory as a whole.
 """
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -31,6 +32,7 @@ from protocol.extension import RuntimeInfo
 
 _PACKETS_PER_WRITE = 8192
 _LAYER_ARGUMENTS = ("backend", "type")
+_AS_PERFETTO_READS_IT = str.maketrans(".[]", "___")  # it does this to an argument's name
 
 
 def write_perfetto(findings: Iterable[Finding], file: BinaryIO) -> None:
@@ -70,12 +72,25 @@ def _caption(subject: Subject) -> _Caption:
     return _Caption(UNKNOWN if name is None else name, subject.kind.value, arguments)
 
 
-def _argument_name(attribute: Attribute) -> str:
-    if attribute.type in (ValueType.TIME, ValueType.MOMENT):
-        return f"{attribute.name} (ns)"
-    if attribute.name in _LAYER_ARGUMENTS:  # Perfetto keeps only one argument of a name
-        return f"{attribute.name} (attribute)"
-    return attribute.name
+def _arguments(attributes: Iterable[tuple[Attribute, int | str]]) -> dict[str, int | str]:
+    """Gives each of a slice's attributes a name of its own. Of two alike, Perfetto keeps one."""
+    arguments: dict[str, int | str] = {}
+    for attribute, value in attributes:
+        name = attribute.name.translate(_AS_PERFETTO_READS_IT)
+        if attribute.type in (ValueType.TIME, ValueType.MOMENT):
+            name += " (ns)"
+        if name in _LAYER_ARGUMENTS:
+            name += " (attribute)"
+        if name in arguments:
+            name = _numbered(name, arguments)
+        arguments[name] = value
+    return arguments
+
+
+def _numbered(name: str, taken: dict[str, int | str]) -> str:
+    """A free name, numbered by the argument's place among the slice's attributes."""
+    candidates = (f"{name} ({number})" for number in itertools.count(len(taken) + 1))
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 class _Writer:
@@ -116,11 +131,12 @@ class _Writer:
             event.categories.append(caption.category)
             for name, text in caption.arguments:
                 event.debug_annotations.add(name=name, string_value=text)
-            for attribute, value in item.attributes or ():
-                if isinstance(value, str):
-                    event.debug_annotations.add(name=_argument_name(attribute), string_value=value)
-                else:
-                    event.debug_annotations.add(name=_argument_name(attribute), int_value=value)
+            if item.attributes:
+                for name, value in _arguments(item.attributes).items():
+                    if isinstance(value, str):
+                        event.debug_annotations.add(name=name, string_value=value)
+                    else:
+                        event.debug_annotations.add(name=name, int_value=value)
 
     def add_sample(self, sample: Sample) -> None:
         """Draws a level, or a rate from the start of its interval. A first delta has no rate."""

@@ -40,6 +40,10 @@ def test_every_command_is_in_the_help():
     assert "BufferExhaustion" in cli("run", "--help").stdout
 
 
+def test_the_version():
+    assert cli("--version").stdout == f"profiling-daemon {profiling_daemon.__version__}\n"
+
+
 def test_every_public_name_exists():
     assert all(getattr(profiling_daemon, name).__name__ == name for name in profiling_daemon.__all__)
 
