@@ -21,7 +21,7 @@ from profiling_daemon.daemon.config import Config
 from profiling_daemon.daemon.hub import Hub
 from profiling_daemon.daemon.logs import log
 from profiling_daemon.daemon.lookout import lookout
-from profiling_daemon.daemon.runtimes.plugins import Plugin, find_plugins
+from profiling_daemon.daemon.runtimes.plugins import find_plugins
 
 _FIRST_CLIENT_SECONDS = 30
 _FAREWELL_SECONDS = 2
@@ -82,7 +82,7 @@ async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -
         stack.enter_context(lookout.on_duty(after_turn=collector.collect_if_due))
         hub.keeper.start()
         for name, target in plugins.items():
-            Plugin(hub, name, target).start()
+            hub.runtimes.start_plugin(name, target)
         hub.keeper.receive()
         accepting = [
             loop.create_task(accept_clients(hub.clients.shared, listener)) for listener in listeners
@@ -107,13 +107,7 @@ async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -
 
 
 async def _stop(hub: Hub) -> None:
-    hub.stopping = True
-    for runtime in hub.runtimes:
-        if runtime.profile:
-            runtime.profile.control.release()
-    hub.catch_up()
-    for runtime in list(hub.runtimes):
-        runtime.abandon()
+    hub.runtimes.stop()
     clients = list(hub.clients)
     for client in clients:
         client.finish("the daemon is stopping")

@@ -1,9 +1,13 @@
-"""Asks the system about the process behind a runtime's socket, which may be gone or in another pid namespace."""
+"""Asks the system about the process behind a runtime's socket.
+
+That process may be gone already, or in another pid namespace.
+"""
 
 import contextlib
 import os
 import select
 import socket
+from dataclasses import dataclass
 
 from profiling_daemon.address import RUN_VARIABLE
 from profiling_daemon.backends.process import ancestors, environment, start_time
@@ -17,49 +21,58 @@ _PARENT_PREFIX = "parent="  # of a word in the Python library's `Metadata.hardwa
 _MAX_PID_DIGITS = 7
 
 
+@dataclass(frozen=True, slots=True)
+class Peer:
+    """The process at the other end."""
+
+    pid: int  # 0 if it is outside our pid namespace
+    uid: int
+    plugin: str | None = None  # its name, if it is one of the daemon's own plug-ins
+
+
 def find_lineage(pid: int, uid: int, metadata: Metadata) -> Lineage:
-    """`pid` is the kernel's word, and 0 for a process outside our pid namespace."""
+    """Finds out who started a process. `pid` and `uid` are those of its `Peer`."""
     tokens = x.run_tokens(metadata)
     if not tokens and uid == os.geteuid():  # reading another user's memory would let them stall us
         with contextlib.suppress(OSError):
             tokens = environment(pid).get(RUN_VARIABLE, "").split()
+    known = None
+    claimed = None
     try:
-        known: tuple[int, ...] | None = tuple(ancestors(pid))
+        known = tuple(ancestors(pid))
     except OSError:
-        known = None
+        if pid == metadata.pid:  # so its pids mean what ours do
+            claimed = _claimed_ancestors(metadata)
     return Lineage(
         pid=pid or metadata.pid,
         uid=uid,
         ancestors=known,
         run_tokens=tuple(filter(None, tokens)),
         hidden=not pid,
-        claimed_ancestors=_claimed_ancestors(metadata)
-        if known is None and pid == metadata.pid
-        else None,
+        claimed_ancestors=claimed,
     )
 
 
 def _claimed_ancestors(metadata: Metadata) -> tuple[int, ...] | None:
     for word in metadata.hardware.split():
         digits = word.removeprefix(_PARENT_PREFIX)
-        if (
-            word.startswith(_PARENT_PREFIX)
-            and digits.isdecimal()
-            and len(digits) <= _MAX_PID_DIGITS
-        ):
+        is_pid = digits.isdecimal() and len(digits) <= _MAX_PID_DIGITS
+        if word.startswith(_PARENT_PREFIX) and is_pid:
+            parent = int(digits)
             with contextlib.suppress(OSError):
-                return (int(digits), *ancestors(int(digits)))
+                return (parent, *ancestors(parent))
     return None
 
 
 def process_key(sock: socket.socket, pid: int, runtime_id: int) -> int:
-    """A number that the runtimes of one process share, and no other process has. 0 if it is not known."""
+    """Returns a number that only the runtimes of one process share, or 0 if it is not known."""
     with contextlib.suppress(OSError):
-        if number := _process_number(sock):
-            return number
-    if (
-        not pid
-    ):  # two of these may well have one pid, and merging two programs is worse than splitting one
+        inode = _process_inode(sock)
+        if inode:
+            return inode
+    if not pid:
+        # Two hidden processes may well state one pid, and merging two programs is worse than
+        # splitting one.
         return runtime_id
     try:
         return start_time(pid) << _PID_BITS | pid
@@ -67,11 +80,16 @@ def process_key(sock: socket.socket, pid: int, runtime_id: int) -> int:
         return 0
 
 
-def _process_number(sock: socket.socket) -> int:
-    """From Linux 6.9, each process has an inode of its own. Before, a pidfd shares one with every epoll."""
+def _process_inode(sock: socket.socket) -> int:
+    """Returns the inode that each process has from Linux 6.9 on, or 0.
+
+    On earlier kernels, every pidfd shares one inode with every epoll.
+    """
     pidfd = sock.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
     try:
         with select.epoll() as anonymous:
-            return 0 if os.path.sameopenfile(pidfd, anonymous.fileno()) else os.fstat(pidfd).st_ino
+            if os.path.sameopenfile(pidfd, anonymous.fileno()):
+                return 0
+            return os.fstat(pidfd).st_ino
     finally:
         os.close(pidfd)

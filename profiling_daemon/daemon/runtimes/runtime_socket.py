@@ -57,7 +57,7 @@ class RuntimeSocket:
         self, sock: socket.socket, on_data: Callable[[bytes], int], on_end: Callable[[], None]
     ) -> None:
         self.sock = sock
-        self.careful = True  # leave bytes in the socket until `on_data` is done, for the next daemon if we are killed
+        self.peeks = True  # leave bytes in the socket until `on_data` is done, for the next daemon if we are killed
         self.resting_seconds = 0.0  # a fixed pause after each read
         self.is_urgent: Callable[[bytes], bool] = lambda _: True
         self.keep_unread: Callable[[bytes], bool] = lambda _: False
@@ -120,7 +120,7 @@ class RuntimeSocket:
             if size <= self._peeked:
                 return False
             data = _RESCUE_BUFFER[:size]
-            if self._keeping or self.careful or self.is_urgent(data):
+            if self._keeping or self.peeks or self.is_urgent(data):
                 if not self.keep_unread(data):
                     return False
                 self._keeping = True
@@ -159,7 +159,7 @@ class RuntimeSocket:
         self._gathered.append(data)
         self._gathered_bytes += size
         if (
-            self.careful
+            self.peeks
             or self._keeping
             or not self._fill_per_byte
             or self._gathered_bytes >= _GATHERED_BYTES
@@ -194,7 +194,8 @@ class RuntimeSocket:
             data = b"".join(self._gathered)
             self._gathered, self._gathered_bytes, self._passed_on = [], 0, time.monotonic()
             packets = self._on_data(data)
-            self._fill_per_byte = 1 + packets * _PACKET_OVERHEAD / len(data) if packets else 0
+            can_wait = packets and not self.peeks
+            self._fill_per_byte = 1 + packets * _PACKET_OVERHEAD / len(data) if can_wait else 0
 
     def _remind(self) -> None:
         self._reminder = None
@@ -227,8 +228,8 @@ class RuntimeSocket:
             if self._rescued:
                 self._count_rescued(-len(self._rescued[0]))
                 return self._rescued.popleft(), True
-            size = self.sock.recv_into(_BUFFER, 0, socket.MSG_PEEK if self.careful else 0)
-            self._peeked = size if self.careful else 0
+            size = self.sock.recv_into(_BUFFER, 0, socket.MSG_PEEK if self.peeks else 0)
+            self._peeked = size if self.peeks else 0
             return _BUFFER[:size], False
         except BlockingIOError:
             return None, False
