@@ -36,7 +36,8 @@ class _Listing:
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._timelines: defaultdict[int, _Timeline] = defaultdict(_Timeline)  # by runtime
+        # One for each runtime, since each has its own GUIDs.
+        self._listers: defaultdict[int, _RecordLister] = defaultdict(_RecordLister)
         self._counter_names: dict[int, str] = {}
 
     def show(self, placed: PlacedPacket) -> None:
@@ -50,7 +51,7 @@ class _Listing:
         runtime = self._decoder.runtimes.get(runtime_id)
         order: p.ByteOrder = ">" if runtime and runtime.big_endian else "<"
         for packet in run.packets():
-            records = self._timelines[runtime_id].lines(packet[p.HEADER_SIZE :], order)
+            records = self._listers[runtime_id].lines(packet[p.HEADER_SIZE :], order)
             _print_packet(position, len(packet), ["TimelineMessages", *records])
             position += len(packet)
 
@@ -70,8 +71,8 @@ class _Listing:
                     name = self._counter_names.get(uid, "(undeclared)")
                     yield f"{uid} {name} = {value}"
             case p.TimelineDirectory():
-                timeline = self._timelines[self._decoder.source.runtime]
-                timeline.thread_id_size = packet.thread_id_size
+                lister = self._listers[self._decoder.source.runtime]
+                lister.thread_id_size = packet.thread_id_size
                 yield f"TimelineDirectory: {packet.thread_id_size}-byte thread ids"
             case p.UnknownPacket():
                 yield f"unknown packet {packet.header:#010x}"
@@ -79,7 +80,7 @@ class _Listing:
                 yield str(packet)
 
 
-class _Timeline:
+class _RecordLister:
     """Puts one runtime's timeline records into words."""
 
     def __init__(self) -> None:

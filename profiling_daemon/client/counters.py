@@ -108,11 +108,10 @@ class CounterTable:
             if history and not history.counter.absolute:
                 history.since_ns = baseline.since_ns
 
-    def read(self, packet: PeriodicCapture) -> Iterator[Sample]:
-        """Yields the samples that a packet completes. Undeclared ids are skipped."""
+    def read(self, packet: PeriodicCapture) -> list[Sample]:
+        """Returns the samples that a packet completes. Undeclared ids are skipped."""
         histories = self._current_histories()
-        if packet.timestamp != self._partial_sums_ns:
-            yield from self.settle()
+        samples = [] if packet.timestamp == self._partial_sums_ns else self.settle()
         for uid, value in packet.values:
             history = histories.get(uid)
             if history is None:
@@ -122,16 +121,19 @@ class CounterTable:
                 self._partial_sums_ns = packet.timestamp
             else:
                 earlier_parts = self._partial_sums.pop(uid, 0)
-                yield history.next_sample(packet.timestamp, earlier_parts + value)
+                samples.append(history.next_sample(packet.timestamp, earlier_parts + value))
+        return samples
 
-    def settle(self) -> Iterator[Sample]:
-        """Yields the deltas that were waiting for a further part.
+    def settle(self) -> list[Sample]:
+        """Returns the deltas that were waiting for a further part.
 
         Call it before any packet that is not a `PeriodicCapture`, and at the end of the stream.
         """
+        samples = []
         while self._partial_sums:
             uid, value = self._partial_sums.popitem()
-            yield self._histories[uid].next_sample(self._partial_sums_ns, value)
+            samples.append(self._histories[uid].next_sample(self._partial_sums_ns, value))
+        return samples
 
     def _current_histories(self) -> dict[int, _History]:
         if self._needs_join:

@@ -17,7 +17,7 @@ metadata, so that both kinds of stream look alike to its callers.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from profiling_daemon.client.counters import CounterTable
@@ -96,15 +96,13 @@ class Decoder:
             yield PlacedPacket(packet, self.position, size)
             self.position += size
 
-    def events(self, placed: PlacedPacket) -> list[StreamEvent]:
+    def events(self, placed: PlacedPacket) -> Sequence[StreamEvent]:
         """Takes note of a packet, and returns what it says."""
         packet = placed.packet
-        events: list[StreamEvent] = []
         if isinstance(packet, p.PeriodicCapture):
-            events += self.table.read(packet)
-            return events
+            return self.table.read(packet)
 
-        events += self.table.settle()
+        events: list[StreamEvent] = [*self.table.settle()]
         match packet:
             case TimelineRun() | p.TimelineDirectory():
                 if self.source.runtime in self.runtimes:
