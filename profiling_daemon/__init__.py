@@ -30,10 +30,12 @@ if TYPE_CHECKING:
     from profiling_daemon.service.context import (
         BackendContext,
         BackendService,
+        CaptureData,
         CounterRegistry,
         CounterStatus,
         CounterValues,
     )
+    from profiling_daemon.service.ids import CounterIdMap
     from profiling_daemon.service.timeline import TimelineWriter
     from protocol.extension import Gap, Refusal, RuntimeInfo, RuntimeLeft
 
@@ -44,9 +46,11 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendContext",
     "BackendService",
+    "CaptureData",
     "CaptureError",
     "Client",
     "Counter",
+    "CounterIdMap",
     "CounterRegistry",
     "CounterStatus",
     "CounterValues",
@@ -95,10 +99,12 @@ _MODULES = {
     ".service.context": (
         "BackendContext",
         "BackendService",
+        "CaptureData",
         "CounterRegistry",
         "CounterStatus",
         "CounterValues",
     ),
+    ".service.ids": ("CounterIdMap",),
     ".service.timeline": ("TimelineWriter",),
     "protocol.extension": ("Gap", "Refusal", "RuntimeInfo", "RuntimeLeft"),
 }

@@ -1,12 +1,12 @@
 """Imports our `protocol` package without taking that name from the program that we are loaded into.
 
-The problem: `protocol` is a top-level name, and many programs have a `protocol.py` of their own. Python has one module
-for each name, so whichever was imported first would be given to both of us.
+The problem: `protocol` is a top-level name, and many programs have a `protocol.py` of their own.
+Python has one module for each name, so whichever was imported first would be given to both of us.
 
-The plan: this module is also a package, which holds ours as `profiling_daemon.private.protocol`. Each of our modules
-runs with an `__import__` of its own that leads there, so the source says plainly `from protocol import …`. The
-program's imports are left to Python. If one of them finds our package, it is given the copy that we use, so that there
-is one class for each packet.
+The plan: this module is also a package, which holds ours as `profiling_daemon.private.protocol`.
+Each of our modules runs with an `__import__` of its own that leads there, so the source says
+plainly `from protocol import …`. The program's imports are left to Python. If one of them finds our
+package, it is given the copy that we use, so that there is one class for each packet.
 
     import protocol            # in profiling_daemon: profiling_daemon.private.protocol
     import protocol            # in a program with a protocol.py: that file
@@ -30,11 +30,10 @@ _private_packages: set[str] = set()
 def install() -> None:
     """Call it before any other module of ours is imported."""
     imported = sys.modules.get("protocol")
-    if not _is_our_protocol(
-        getattr(imported, "__spec__", None)
-    ):  # or else the program has shown that it wants ours
-        _private_packages.add("protocol")
-        sys.meta_path.insert(0, _Finder())
+    if _is_our_protocol(getattr(imported, "__spec__", None)):
+        return  # the program has shown that it wants ours
+    _private_packages.add("protocol")
+    sys.meta_path.insert(0, _Finder())
 
 
 def name_of(module: str) -> str:

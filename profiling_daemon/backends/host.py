@@ -1,12 +1,14 @@
 """Counts the machine's CPU time, memory and pressure.
 
-To add a counter, declare it in `HostContext.register_counters` with a function that reads it.
+To add a counter, call `_add_counter` in `HostContext.register_counters`, with a function that reads
+it. Counters that one reading gives together, such as those of each core, form a `_Group`.
 """
 
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 
@@ -69,6 +71,22 @@ class HostContext(BackendContext):
         }
         return self._odometer.advance(readings) if group.is_delta else readings
 
+    def _add_counter(
+        self,
+        registry: CounterRegistry,
+        name: str,
+        read: Callable[[], int],
+        *,
+        absolute: bool = False,
+        **settings: Any,
+    ) -> None:
+        """Declares one counter, with the keywords of `CounterRegistry.counter`.
+
+        `read` returns its level if it is `absolute`, and otherwise a count that only grows.
+        """
+        uid = registry.counter("host", name, absolute=absolute, **settings)
+        self._groups.append(_Group([uid], lambda: {0: read()}, is_delta=not absolute))
+
     def _register_cpu(self, registry: CounterRegistry) -> None:
         cores = os.sysconf("SC_NPROCESSORS_CONF")
         first = registry.counter(
@@ -99,14 +117,14 @@ class HostContext(BackendContext):
                 read()
             except OSError:  # the kernel was built or booted without pressure accounting
                 continue
-            uid = registry.counter(
-                "host",
+            self._add_counter(
+                registry,
                 f"{title} pressure",
+                read,
                 description=f"Time in which some task waited for {title}",
                 units="seconds",
                 multiplier=1e-6,
             )
-            self._groups.append(_Group([uid], read, is_delta=True))
 
 
 def _read_busy_ms() -> dict[int, int]:
@@ -130,8 +148,8 @@ def _read_memory_kib() -> dict[int, int]:
     return dict(enumerate([used // 1024, memory.available // 1024]))
 
 
-def _read_pressure_us(resource: str) -> dict[int, int]:
+def _read_pressure_us(resource: str) -> int:
     # The first line is like "some avg10=0.00 avg60=0.00 avg300=0.00 total=1234".
     some, *_ = read_proc(f"/proc/pressure/{resource}").splitlines()
     _, _, total = some.rpartition(b"=")
-    return {0: int(total)}
+    return int(total)

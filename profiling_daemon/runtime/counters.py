@@ -1,4 +1,9 @@
-"""The application's own counters and gauges, as one backend context."""
+"""The application's own counters and gauges, as one backend context.
+
+The program's threads only change a number in a `Delta` or a `Gauge`, and the sender's thread reads
+it once a period. A counter may be declared at any time. The context is then `stale`, until the
+sender has it register its counters again. A counter's id is its place in the order of declaration.
+"""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -6,8 +11,8 @@ from dataclasses import dataclass
 
 from profiling_daemon.runtime.native import thread
 from profiling_daemon.runtime.tripwire import Tripwire
-from profiling_daemon.service.backend import MAX_DELTA
 from profiling_daemon.service.context import BackendContext, CounterRegistry, CounterValues
+from profiling_daemon.service.sums import MAX_DELTA
 from protocol.packets import MAX_VALUE
 
 # Within what the daemon accepts from one runtime by default.
@@ -17,6 +22,8 @@ _MAX_TEXT_SIZE = 256 << 10
 
 @dataclass(frozen=True, slots=True)
 class Declaration:
+    """What the program said of one counter. A bad argument raises here."""
+
     category: str
     name: str
     description: str
@@ -37,10 +44,12 @@ class Declaration:
         return self.category, self.name, self.description, self.units or ""
 
 
-def _whole(number: float, most: int) -> int:
+def _whole_number(number: float, most: int) -> int:
+    """Returns it as an `int`, or raises unless it is a whole number from 0 to `most`."""
     if isinstance(number, float) and not number.is_integer():
         raise ValueError(
-            f"{number} is not a whole number. For thousandths, declare multiplier=0.001 and count those"
+            f"{number} is not a whole number. "
+            "For thousandths, declare multiplier=0.001 and count those"
         )
     number = int(number) if isinstance(number, float) else operator.index(number)
     if not 0 <= number <= most:
@@ -51,39 +60,41 @@ def _whole(number: float, most: int) -> int:
 
 
 class Delta:
-    """Made by `Runtime.counter`."""
+    """A count that adds up. `Runtime.counter` makes it."""
 
     def __init__(self, tripwire: Tripwire | None = None) -> None:
         self._tripwire = tripwire or Tripwire()
         self._reset()
 
     def add(self, amount: int = 1) -> None:
-        """A whole number, which readers multiply by the counter's multiplier."""
-        amount = _whole(amount, MAX_DELTA)
+        """Adds a whole number, which readers multiply by the counter's multiplier."""
+        amount = _whole_number(amount, MAX_DELTA)
         with self._lock:
             self._total += amount
         self._tripwire.touch()
 
     def _reset(self) -> None:
         self._lock = thread.RLock()  # a signal handler may count too
-        self._total = self._reported = 0
+        self._total = 0
+        self._reported = 0
 
     def _read(self) -> int:
+        """Takes what was added since the last call, or as much of it as one report holds."""
         delta = min(self._total - self._reported, MAX_DELTA)
         self._reported += delta
         return delta
 
 
 class Gauge:
-    """Made by `Runtime.gauge`. It has no value until it is set."""
+    """A level, which has no value until it is set. `Runtime.gauge` makes it."""
 
     def __init__(self, tripwire: Tripwire | None = None) -> None:
         self._tripwire = tripwire or Tripwire()
         self._reset()
 
     def set(self, value: int) -> None:
-        """A whole number below 2³², which readers multiply by the gauge's multiplier."""
-        self._value: int | None = _whole(value, MAX_VALUE)
+        """Sets a whole number below 2³², which readers multiply by the gauge's multiplier."""
+        self._value: int | None = _whole_number(value, MAX_VALUE)
         self._tripwire.touch()
 
     def _reset(self) -> None:
@@ -94,6 +105,8 @@ class Gauge:
 
 
 class ApplicationContext(BackendContext):
+    """Holds a runtime's counters and gauges, and reports them to the service."""
+
     name = "application"
     sampled_at_once = True
 
@@ -108,40 +121,38 @@ class ApplicationContext(BackendContext):
         self._lock = thread.RLock()
         self._registered: list[Delta | Gauge] = []
         self._active: Sequence[int] = ()
-        for _, cell in self._declared.values():
-            cell._reset()
+        for _, counter in self._declared.values():
+            counter._reset()
 
     @property
     def stale(self) -> bool:
+        """Whether a counter has been declared that the service does not know yet."""
         return len(self._registered) != len(self._declared)
 
-    def declare(self, new: Declaration) -> Delta | Gauge:
+    def declare(self, declaration: Declaration) -> Delta | Gauge:
+        """Returns the counter of that category and name, and makes it if it is new."""
+        key = (declaration.category, declaration.name)
         with self._lock:
-            if (key := (new.category, new.name)) not in self._declared:
-                size = self._text_size + len("".join(new.texts).encode(errors="backslashreplace"))
-                if len(self._declared) >= MAX_COUNTERS or size > _MAX_TEXT_SIZE:
-                    raise ValueError(
-                        f"a runtime has at most {MAX_COUNTERS} counters, with {_MAX_TEXT_SIZE} bytes of text"
-                    )
-                kind = Gauge if new.absolute else Delta
-                self._declared[key] = new, kind(self._tripwire)
-                self._text_size = size
-            old, cell = self._declared[key]
-        if old != new:
-            raise ValueError(f"{new.category}/{new.name} is declared already, with other settings")
-        return cell
+            if key not in self._declared:
+                self._make_room(declaration)
+                kind = Gauge if declaration.absolute else Delta
+                self._declared[key] = (declaration, kind(self._tripwire))
+            first_declaration, counter = self._declared[key]
+        if declaration != first_declaration:
+            raise ValueError(f"{'/'.join(key)} is declared already, with other settings")
+        return counter
 
     def register_counters(self, registry: CounterRegistry) -> None:
-        declared = list(self._declared.copy().values())
-        self._registered = [cell for _, cell in declared]
-        for d, _ in declared:
+        declared = self._declared.copy().values()  # another thread may add to it
+        self._registered = [counter for _, counter in declared]
+        for declaration, _ in declared:
             registry.counter(
-                d.category,
-                d.name,
-                description=d.description,
-                units=d.units,
-                multiplier=d.multiplier,
-                absolute=d.absolute,
+                declaration.category,
+                declaration.name,
+                description=declaration.description,
+                units=declaration.units,
+                multiplier=declaration.multiplier,
+                absolute=declaration.absolute,
             )
 
     def activate_counters(self, period_us: int, counter_ids: Sequence[int]) -> None:
@@ -150,5 +161,17 @@ class ApplicationContext(BackendContext):
     def report_counter_values(self) -> list[CounterValues]:
         return [CounterValues(self.read(self._active))]
 
-    def read(self, ids: Iterable[int]) -> dict[int, int]:
-        return {uid: value for uid in ids if (value := self._registered[uid]._read()) is not None}
+    def read(self, own_ids: Iterable[int]) -> dict[int, int]:
+        """Takes these counters' values. A gauge that was never set is left out."""
+        values = {own_id: self._registered[own_id]._read() for own_id in own_ids}
+        return {own_id: value for own_id, value in values.items() if value is not None}
+
+    def _make_room(self, declaration: Declaration) -> None:
+        """Counts a new counter toward the limits, or raises if it would pass one."""
+        text = "".join(declaration.texts).encode(errors="backslashreplace")
+        if len(self._declared) >= MAX_COUNTERS or self._text_size + len(text) > _MAX_TEXT_SIZE:
+            raise ValueError(
+                f"a runtime has at most {MAX_COUNTERS} counters, "
+                f"with {_MAX_TEXT_SIZE} bytes of text"
+            )
+        self._text_size += len(text)

@@ -1,7 +1,8 @@
 """The interpreter's own threads and polling, whatever the program has patched.
 
-gevent and eventlet replace the functions of `_thread` and `select` with ones that run on the program's thread. They do
-so in place, before or after we are imported, so the library works with copies of those modules that nobody else has.
+gevent and eventlet replace the functions of `_thread` and `select` with ones that run on the
+program's thread. They do so in place, before or after we are imported. So the library works with
+copies of those modules that nobody else has.
 """
 
 import importlib.util

@@ -1,7 +1,8 @@
 """Keeps the library's thread out of the way of the program's signals.
 
-The thread blocks them all, or it would take one that the program has blocked in order to wait for it. But processes and
-threads inherit that mask, so the program's own backends are called with the mask of the thread that added them.
+The thread blocks them all, or it would take one that the program has blocked in order to wait for
+it. But a process or thread that a backend starts would inherit that mask. So the program's own
+backends are called with the mask of the thread that added them.
 """
 
 import functools
@@ -14,18 +15,21 @@ from profiling_daemon.service.context import BackendContext, BackendService
 
 
 def block_signals() -> None:
+    """Blocks every signal on this thread."""
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
 
 
 def with_callers_signals(context: BackendContext) -> BackendContext:
-    """A stand-in for the context, whose methods run with the signal mask that this thread has now."""
-    return cast(BackendContext, _StandIn(context))
+    """Wraps a context, so that its methods run with the signal mask that this thread has now."""
+    return cast(BackendContext, _MaskedContext(context))
 
 
-class _StandIn:
+class _MaskedContext:
+    """Forwards everything to a context, and swaps the signal mask around each call."""
+
     def __init__(self, context: BackendContext) -> None:
         self._context = context
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())  # which only reads it
         self.name = context.name or type(context).__name__
 
     @property
@@ -44,6 +48,7 @@ class _StandIn:
         ours = signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
         try:
             result = method(*arguments)
+            # A generator has run none of its code yet.
             return list(result) if inspect.isgenerator(result) else result
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, ours)

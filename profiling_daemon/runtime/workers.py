@@ -1,8 +1,9 @@
-"""What the library needs to know of `multiprocessing`, which it never imports for a program that does not.
+"""What the library needs to know of `multiprocessing`, which it never imports itself.
 
-Leaving a `with Pool()` block kills the workers, as soon as the last result is in. The only moment at which a worker is
-sure to be alive, and done with a task, is just before it hands over the result. It takes its queue's lock then, so that
-is where the library steps in. If a later Python lays its workers out otherwise, the report says what may be missing.
+Leaving a `with Pool()` block kills the workers, as soon as the last result is in. A worker is sure
+to be alive, and done with a task, only just before it hands over the result. It takes its queue's
+lock then, so that is where the library steps in. If a later Python lays its workers out otherwise,
+the report says what may be missing.
 """
 
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 
 
 def is_starting_child() -> bool:
-    """Whether this is a spawned child, or a fork server, that is still importing the program's main module."""
+    """Whether this is a spawned child or a fork server that is still importing `__main__`."""
     return getattr(_current_process(), "_inheriting", False)
 
 
@@ -21,18 +22,22 @@ def is_pool_worker() -> bool:
 
 
 def call_between_tasks(action: Callable[[], None]) -> None:
-    """In a pool's worker, calls `action` before each result goes out and before each wait for a task."""
+    """Has a pool's worker call `action` before it sends a result, and before it awaits a task."""
     if not is_pool_worker():
         return
+    # A worker's first two arguments are the queue that it reads and the queue that it writes.
     queues = getattr(_current_process(), "_args", ())
     for queue, name in zip(queues, ("_rlock", "_wlock"), strict=False):
         lock = getattr(queue, name, None)
-        if lock is not None and not isinstance(lock, _AnnouncedLock):
-            setattr(queue, name, _AnnouncedLock(lock, action))
+        if lock is not None and not isinstance(lock, _LockWithAction):
+            setattr(queue, name, _LockWithAction(lock, action))
 
 
 def call_at_exit(owner: object, action: Callable[[], None]) -> None:
-    """A child of `multiprocessing` exits without running `atexit`, and forgets its finalizers when it starts."""
+    """Has children of `multiprocessing` call `action` when they exit, while `owner` lives.
+
+    They do not run `atexit`, and they forget their finalizers when they start.
+    """
     util = sys.modules.get("multiprocessing.util")
     if util:
         util.Finalize(None, action, exitpriority=0)
@@ -44,8 +49,8 @@ def _current_process() -> Any:
     return module.current_process() if module else None
 
 
-class _AnnouncedLock:
-    """The action runs before the lock is taken, so that it holds up no other worker."""
+class _LockWithAction:
+    """Runs an action before a lock is taken, so that the action holds up no other worker."""
 
     def __init__(self, lock: Any, action: Callable[[], None]) -> None:
         self._lock = lock

@@ -12,5 +12,6 @@ module below imports only those listed after it.
     sums.py           adding values up
     catalog.py        the directory of all counters, under global ids (ids.py)
     context.py        what a context implements, and what it may call
+    timeline.py       writes a context's timeline records, with GUIDs from guids.py
     schedule.py       timers
 """

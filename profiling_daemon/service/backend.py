@@ -23,9 +23,7 @@ from profiling_daemon.service.context import BackendContext, CounterValues
 from profiling_daemon.service.ids import CounterIdMap
 from profiling_daemon.service.schedule import Schedule, Timer
 from profiling_daemon.service.subscription import Subscriber, Subscription
-from profiling_daemon.service.sums import MAX_DELTA as MAX_DELTA
-from profiling_daemon.service.sums import Sum, Sums, add_values
-from profiling_daemon.service.sums import encode_values as encode_values
+from profiling_daemon.service.sums import MAX_DELTA, Sum, Sums, add_values, encode_values
 from protocol.extension import UNKNOWN_TIME
 from protocol.packets import MAX_VALUE
 

@@ -21,7 +21,7 @@ MAX_LABEL_SIZE = 1024  # bytes; any few records then fit one standard packet
 
 
 def label_record(text: str) -> Label:
-    """A longer text is cut, but keeps a GUID of its own."""
+    """Makes a label. A text that is too long is cut, but keeps a GUID of its own."""
     if not isinstance(text, str):
         raise TypeError(f"a label must be a string, not {type(text).__name__}")
     raw = text.replace("\0", "\\0").encode(errors="backslashreplace")
@@ -29,10 +29,12 @@ def label_record(text: str) -> Label:
 
 
 class TimelineWriter:
-    """Labels, entities, relationships and events, from any thread. While `enabled` is false, they are discarded.
+    """Writes labels, entities, relationships and events, from any thread.
 
-    A host can join at any moment, so each call declares the labels that it uses afresh. Arguments are checked
-    either way, so that a program does not begin to raise when someone begins to listen.
+    A host can join at any moment, so each call declares the labels that it uses afresh.
+
+    While `enabled` is false, records are discarded. Arguments are checked even then, so that a
+    program does not begin to raise when someone begins to listen.
     """
 
     def __init__(
@@ -41,16 +43,17 @@ class TimelineWriter:
         self.guids = guids
         self.enabled = False
         self._write = write
-        self._on_use: Callable[[], None] = lambda: (
-            None
-        )  # the library's, which may turn `enabled` on
+        # The library sets this, to start at the first record. It may turn `enabled` on.
+        self._on_use: Callable[[], None] = lambda: None
 
     def label(self, text: str) -> int:
+        """Declares a text, and returns its GUID."""
         label = label_record(text)
         self._send(label)
         return label.guid
 
     def entity(self, name: str | None = None, type: str | None = None) -> int:
+        """Makes something that events can happen to, and returns its GUID."""
         guid = self.guids.next()
         self._send(Entity(guid))
         for attribute, text in (("name", name), ("type", type)):
@@ -60,33 +63,38 @@ class TimelineWriter:
 
     def mark(self, entity: int, attribute: str, text: str) -> None:
         """Gives an entity a label, such as its `name`."""
-        entity, key, value = _u64(entity), label_record(attribute), label_record(text)
-        self._send(
-            key, value, Relationship(Link.LABEL, self.guids.next(), entity, value.guid, key.guid)
-        )
+        entity = _u64(entity)
+        key = label_record(attribute)
+        value = label_record(text)
+        link = Relationship(Link.LABEL, self.guids.next(), entity, value.guid, key.guid)
+        self._send(key, value, link)
 
     def relationship(self, link: Link, head: int, tail: int, attribute: str) -> int:
-        link, head, tail, key = Link(link), _u64(head), _u64(tail), label_record(attribute)
+        """Links two GUIDs, and returns the link's own."""
+        link = Link(link)
+        head = _u64(head)
+        tail = _u64(tail)
+        key = label_record(attribute)
         guid = self.guids.next()
         self._send(key, Relationship(link, guid, head, tail, key.guid))
         return guid
 
     def event(self, entity: int, event_class: str, timestamp_ns: int | None = None) -> int:
-        """The classes `start_of_life` and `end_of_life` make an entity a span. The time is `time.monotonic_ns()`."""
-        entity, timestamp = (
-            _u64(entity),
-            time.monotonic_ns() if timestamp_ns is None else _u64(timestamp_ns),
-        )
-        name, guid, kind = (
-            label_record(event_class),
-            self.guids.next(),
-            event_class_guid(event_class),
-        )
+        """Records that something happened to an entity, and returns the event's GUID.
+
+        The classes `start_of_life` and `end_of_life` make the entity a span. The time is on
+        `time.monotonic_ns()`, and None means now.
+        """
+        entity = _u64(entity)
+        timestamp = time.monotonic_ns() if timestamp_ns is None else _u64(timestamp_ns)
+        name = label_record(event_class)
+        class_guid = event_class_guid(event_class)
+        guid = self.guids.next()
         self._send(
             name,
-            EventClass(kind, name.guid),
+            EventClass(class_guid, name.guid),
             Event(timestamp, threading.get_native_id(), guid),
-            Relationship(Link.EXECUTION, self.guids.next(), entity, guid, kind),
+            Relationship(Link.EXECUTION, self.guids.next(), entity, guid, class_guid),
         )
         return guid
 
@@ -97,7 +105,8 @@ class TimelineWriter:
 
 
 def _u64(number: int) -> int:
-    if not 0 <= (number := operator.index(number)) < 1 << 64:
+    number = operator.index(number)
+    if not 0 <= number < 1 << 64:
         raise ValueError(f"{number} is out of range for a GUID or a timestamp")
     return number
 

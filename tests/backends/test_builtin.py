@@ -47,6 +47,12 @@ def test_host_counters_agree_with_the_system():
     )
 
 
+def test_every_counter_that_the_host_declares_has_a_value():
+    registry = CounterRegistry()
+    HostContext().register_counters(registry)
+    assert set(sampler(HostContext())()) == {counter.name for counter in registry.directory().counters}
+
+
 def test_process_counters_cover_every_thread():
     sample = sampler(ProcessContext("me", os.getpid(), from_now=True))
     done, finish = threading.Event(), threading.Event()
