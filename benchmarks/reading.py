@@ -9,7 +9,11 @@ from pathlib import Path
 
 from benchmarks.harness import Row, medians
 from benchmarks.relay import c_host, infer
+from protocol.layouts import ID, LABEL, LAYOUTS, joined
+from protocol.packets import HEADER_SIZE, Header
 from tests.processes import CLI
+
+ARMNN_THREAD_ID_SIZE = 4
 
 # A child's peak memory starts at its parent's, so a small process stands between.
 MEASURE = """
@@ -29,19 +33,27 @@ def command(*words):
 
 
 def bare_loop(path):
+    """The seconds of CPU that it takes to unpack every record, and do nothing with it."""
     start = time.process_time()
-    data, position = path.read_bytes(), 0
-    header, tag = struct.Struct("<II").unpack_from, struct.Struct("<I").unpack_from
-    layouts = [(s.unpack_from, s.size) for s in map(struct.Struct, ("<IQI", "<IQ", "<IQQ", "<IIQQQQ", "<IQIQ"))]
+    data = path.read_bytes()
+    read_header = struct.Struct("<II").unpack_from
+    read_id = struct.Struct("<" + ID.struct_code()).unpack_from
+    structs = [joined(layout, thread_id_size=ARMNN_THREAD_ID_SIZE) for layout in LAYOUTS]
+    readers = [(each.unpack_from, each.size) for each in structs]
+    # Constants are locals, so that the loop is as fast as plain Python can be.
+    timeline_messages = int(Header.TIMELINE_MESSAGES)
+    label_id = LABEL.id
+    text_length = [field.name for field in LABEL.fields].index("length")
+    position = 0
     while position < len(data):
-        kind, length = header(data, position)
-        position += 8
+        header, length = read_header(data, position)
+        position += HEADER_SIZE
         end = position + length
-        while kind == 0x0401_0000 and position < end:
-            (number,) = tag(data, position)
-            unpack, size = layouts[number]
+        while header == timeline_messages and position < end:
+            (record_id,) = read_id(data, position)
+            unpack, size = readers[record_id]
             record = unpack(data, position)
-            position += size if number else size + (record[2] + 3 & ~3)
+            position += size + (record[text_length] + 3 & ~3) if record_id == label_id else size
         position = end
     return (time.process_time() - start,)
 

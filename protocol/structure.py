@@ -7,9 +7,9 @@ one to name layers.
     network --child--> layer --child--> workload
     name               name, layerType  backendId
 
-Label links give an entity its type and the labels in the second row. Those may come before the
-type, when nobody can yet tell a layer from an execution, so they wait in a bounded table. What
-Arm NN does when it is activated late is in `late_block.py`.
+Label links give an entity its type and its *properties*, which are in the second row. Those may
+come before the type, when nobody can yet tell a layer from an execution, so they wait in a bounded
+table. What Arm NN does when it is activated late is in `late_block.py`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -27,8 +27,7 @@ from protocol.timeline import (
     encode_record,
     pack_records,
 )
-from protocol.vocabulary import DECLARATIONS, TEXT_VALUE, Word
-from protocol.vocabulary import VOCABULARY as VOCABULARY
+from protocol.vocabulary import DECLARATIONS, TEXT_VALUE, VOCABULARY, Word
 
 # Labels come before the link that shows an entity to be structure, but never long before.
 _LOOSE_ENTITIES = 1024
@@ -54,13 +53,15 @@ class Owner:
 
 
 class Structure:
+    """One runtime's declarations. GUIDs are unsigned, as on the wire."""
+
     def __init__(self) -> None:
         self.labels: dict[int, str] = {}
         self.words: dict[str, int] = {}  # the GUIDs that this runtime gave the vocabulary
         self.event_classes: dict[int, int] = {}
         self.networks: dict[int, dict[int, None]] = {}  # each with its layers, in order
         self.layers: dict[int, Layer] = {}
-        self.marks: dict[int, dict[int, int]] = {}  # entity -> attribute -> label
+        self.properties: dict[int, dict[int, int]] = {}  # entity -> attribute -> label
         self.size = 0  # an estimate in bytes, which grows whenever something is learned
         # The GUID of the latest link that was declared after its network had loaded.
         self.last_late_link = 0
@@ -99,14 +100,14 @@ class Structure:
             if text in VOCABULARY:
                 self.words.setdefault(text, guid)
 
-    def mark(self, entity: int, attribute: str) -> str | None:
-        """An entity's label, such as its `name`."""
-        label = self.marks.get(entity, {}).get(self.words.get(attribute, -1))
+    def property_of(self, entity: int, attribute: str) -> str | None:
+        """What a label link says of an entity, such as its `name`."""
+        label = self.properties.get(entity, {}).get(self.words.get(attribute, -1))
         return None if label is None else self.labels.get(label)
 
     def layer_type(self, layer: int) -> str | None:
         """A layer's type, such as `Conv2d`, if its producer gave one."""
-        return self.mark(layer, Word.LAYER_TYPE)
+        return self.property_of(layer, Word.LAYER_TYPE)
 
     def owners(self) -> dict[int, Owner | None]:
         """The layer of each lasting workload; None where that cannot be proved."""
@@ -118,8 +119,8 @@ class Structure:
     def _label_link(self, link: Relationship) -> bool:
         if link.attribute == self.words.get(Word.TYPE):
             return self._type_link(link)
-        if link.head in self.marks:
-            labels = self.marks[link.head]
+        if link.head in self.properties:
+            labels = self.properties[link.head]
             if link.attribute not in labels:
                 self.size += _ENTRY_SIZE
             labels[link.attribute] = link.tail
@@ -178,7 +179,7 @@ class Structure:
         workload = link.tail
         if not self._marked and is_late(workload, layer.declared_at):
             block = self._block(layer.network)
-            if block.entries <= 2 * len(self.marks):  # so that `size` bounds the block too
+            if block.entries <= 2 * len(self.properties):  # so that `size` bounds the block too
                 block.add_link(link.head, workload)
             self._owners.setdefault(workload, None)
             self.last_late_link = link.guid
@@ -196,8 +197,8 @@ class Structure:
         return self._blocks[network]
 
     def _keep(self, entity: int) -> None:
-        if entity not in self.marks:
-            self.marks[entity] = self._loose.pop(entity, {})
+        if entity not in self.properties:
+            self.properties[entity] = self._loose.pop(entity, {})
             self.size += _ENTRY_SIZE
 
     def restated_packets(self, order: ByteOrder, marked: bool) -> Iterator[bytes]:
@@ -232,7 +233,7 @@ class Structure:
         yield Entity(entity)
         yield from (
             Relationship(Link.LABEL, 0, entity, label, key)
-            for key, label in self.marks[entity].items()
+            for key, label in self.properties[entity].items()
         )
         yield Relationship(
             Link.LABEL, 0, entity, self.words.get(kind, 0), self.words.get(Word.TYPE, 0)

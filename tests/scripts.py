@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import protocol as p
 from profiling_daemon.client.stream import Decoder
 from protocol import extension as x
-from protocol.structure import VOCABULARY
 from protocol.timeline import MEASUREMENT_PREFIX, STATIC, Link, pack_records
+from protocol.vocabulary import TEXT_VALUE, VOCABULARY
 
 
 @dataclass(eq=False)
@@ -21,6 +21,7 @@ class Span:
     backend: str = "CPU"
     measurements: dict[str, int] = field(default_factory=dict)
     children: list["Span"] = field(default_factory=list)
+    attributes: dict[str, int | str] = field(default_factory=dict)  # by label, such as `number:tokens`
 
 
 def encoded(*records):
@@ -37,7 +38,7 @@ class Script:
         self.structure = []
         self.pieces = []
         self.guids = {}
-        self.pieces_of = {}  # each span's start, measurements and end
+        self.pieces_of = {}  # each span's start, measurements, attributes and end
         classes = [
             p.EventClass(self._guid("class", name), self.text(name)) for name in ("start_of_life", "end_of_life")
         ]
@@ -79,10 +80,15 @@ class Script:
         return self._guid("text", text)
 
     def _guid(self, *key):
-        return self._static.setdefault(key, STATIC | len(self._static) + 1)
+        return self._static.setdefault(key, STATIC | len(self._static) + 16)
 
     def _link(self, link, head, tail, attribute):
         return p.Relationship(link, next(self._dynamic), head, tail, self.text(attribute))
+
+    def _attribute(self, execution, label, value):
+        if isinstance(value, str):
+            return encoded(p.Label(TEXT_VALUE, value), self._link(Link.DATA, execution, TEXT_VALUE, label))
+        return encoded(self._link(Link.DATA, execution, value % 2**64, label))
 
     def _event(self, entity, kind, time, thread):
         guid = next(self._dynamic)
@@ -120,6 +126,7 @@ class Script:
             self._span(child, inference, span)
         readings = span.measurements.items()
         rest = [encoded(self._link(Link.DATA, guid, ns, MEASUREMENT_PREFIX + name)) for name, ns in readings]
+        rest += [self._attribute(guid, label, value) for label, value in span.attributes.items()]
         rest.append(encoded(*self._event(guid, "end_of_life", span.end, span.thread)))
         self.pieces += rest
         self.pieces_of[span] = [start, *rest]

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import protocol as p
-from profiling_daemon.analysis.pipe.columns import Records, unsigned
+from profiling_daemon.analysis.pipe.records import Records
+from profiling_daemon.analysis.pipe.tables import unsigned
 from protocol.codec import with_header
 from protocol.fields import parse
 from protocol.timeline import records_schema
@@ -13,9 +14,12 @@ from tests.protocol import strategies
 
 
 def decoded(records):
-    found = {at: p.Label(unsigned(records.long(at + 1)), records.text(at)) for at in records.labels}
-    found |= {at: p.Entity(unsigned(records.long(at + 1))) for at in records.entities}
-    found |= {at: p.EventClass(*map(unsigned, records.long(at + np.array([1, 3])))) for at in records.event_classes}
+    labels, entities, classes = records.labels, records.entities, records.event_classes
+    texts = zip(labels.at, labels.guid, records.texts(labels), strict=True)
+    found = {at: p.Label(unsigned(guid), text) for at, guid, text in texts}
+    found |= {at: p.Entity(unsigned(guid)) for at, guid in zip(entities.at, entities.guid, strict=True)}
+    for at, *fields in zip(classes.at, classes.guid, classes.name, strict=True):
+        found[at] = p.EventClass(*map(unsigned, fields))
     for link, c in records.links.items():
         for at, *fields in zip(c.at, c.guid, c.head, c.tail, c.attribute, strict=True):
             found[at] = p.Relationship(link, *map(unsigned, fields))
@@ -40,4 +44,4 @@ def test_columns_equal_the_schema(data, order, size):
             malformed += 1
     packets = [with_header(0x0401_0000, body) for body in bodies]
     records = Records(b"".join(packets), np.array(list(itertools.accumulate(map(len, packets)))), order, size)
-    assert (decoded(records), len(records.malformed)) == (expected, malformed)
+    assert (decoded(records), len(records.malformed_packets)) == (expected, malformed)

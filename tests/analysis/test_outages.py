@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import protocol as p
-from profiling_daemon.analysis.pipe.coverage import Coverage
+from profiling_daemon.analysis.pipe.child_time import ChildTime
 from profiling_daemon.analysis.pipe.reader import PipeReader
 from profiling_daemon.analysis.recent import Recent
 from profiling_daemon.analysis.report import document
@@ -110,9 +110,9 @@ def test_armnn_runtimes_that_are_each_pid_1_do_not_excuse_each_others_holes():
 
 
 def test_self_time_is_exact_with_more_children_than_are_kept():
-    coverage, none = Coverage(), np.empty(0, np.int64)
+    child_time, none = ChildTime(), np.empty(0, np.int64)
     for starts in np.split(np.arange(0, 4_000_000, 10), 8):
-        coverage.add(np.ones_like(starts), starts, starts + 3)
-        coverage.add(np.ones_like(starts), starts + 1, starts + 4)
-        coverage.take(none, none, none)
-    assert coverage.take(np.array([1]), np.array([0]), np.array([4_000_000])).tolist() == [1_600_000]
+        child_time.add(np.ones_like(starts), starts, starts + 3)
+        child_time.add(np.ones_like(starts), starts + 1, starts + 4)
+        child_time.take(none, none, none)
+    assert child_time.take(np.array([1]), np.array([0]), np.array([4_000_000])).tolist() == [1_600_000]

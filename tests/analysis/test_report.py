@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import protocol as p
-from profiling_daemon.analysis.pipe.holes import SharedHoles
 from profiling_daemon.analysis.pipe.reader import PipeReader
 from profiling_daemon.analysis.report import NO_TIMELINE, document
 from profiling_daemon.analysis.statistics import Distribution
@@ -125,21 +124,6 @@ def test_a_hole_in_the_guids_is_counted_exactly():
     del packets[4]
     [loss] = report_of_packets(packets)["losses"]
     assert (loss["source"], loss["places"], loss["records"]) == ("runtime", 1, 5 * 71)
-
-
-@given(st.lists(st.integers(0, 3), max_size=200), st.data())
-def test_runtimes_that_share_guids_lose_what_none_of_them_sent(senders, data):
-    """GUID k was sent by runtime `senders[k]`, or lost if that is 3."""
-    senders, shared, waiting = [0, 1, 2, *senders, 0, 1, 2], SharedHoles(), {}
-    for runtime in range(3):
-        shared.join(runtime)
-        sent = [guid for guid, sender in enumerate(senders) if sender == runtime]
-        waiting[runtime] = [(after, 0, after - before - 1) for before, after in itertools.pairwise(sent)]
-    lost = []
-    for runtime in data.draw(st.permutations([runtime for runtime, holes in waiting.items() for _ in holes])):
-        if (hole := waiting[runtime].pop(0))[2]:
-            lost += [g for past, _, size in shared.common(runtime, np.array([hole])) for g in range(past - size, past)]
-    assert sorted(lost) == [guid for guid, sender in enumerate(senders) if sender == 3]
 
 
 def test_totals_tell_what_was_counted_before_the_capture(daemon, fake, processes, raw):

@@ -67,4 +67,4 @@ def layer_names(packets):
     for packet in packets:
         if isinstance(packet, bytes):
             structure.read(p.decode_records(packet[8:]))
-    return [structure.mark(layer, Word.NAME) for layer in structure.layers]
+    return [structure.property_of(layer, Word.NAME) for layer in structure.layers]

@@ -131,7 +131,7 @@ def test_a_daemon_that_is_killed_in_a_job_leaves_the_names_that_it_read_meanwhil
     for run in client.all(p.TimelineRun):
         for packet in run.packets():
             structure.read(p.decode_records(packet[8:], "<", 4))
-    assert tuple(structure.mark(layer, "name") for layer in structure.layers) == LAYERS
+    assert tuple(structure.property_of(layer, "name") for layer in structure.layers) == LAYERS
 
 
 def test_what_is_read_during_a_job_is_bounded_and_the_rest_waits(stalling, fake, raw):

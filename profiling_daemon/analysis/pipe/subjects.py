@@ -11,10 +11,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from profiling_daemon.analysis.model import NONE, Entity, Kind, Layer, Network
-from profiling_daemon.analysis.pipe.columns import unsigned
-from profiling_daemon.analysis.pipe.names import Names
-from protocol.vocabulary import Word
+from profiling_daemon.analysis.model import NONE, Entity, Kind, Layer, Network, Subject
+from profiling_daemon.analysis.pipe.declarations import Declarations
+from profiling_daemon.analysis.pipe.tables import unsigned
 
 
 class _LayerKey(NamedTuple):
@@ -34,7 +33,7 @@ class Sighting(NamedTuple):
 class Subjects:
     """The subjects of one runtime. Any GUID may be NONE, for not known."""
 
-    def __init__(self, declarations: Names) -> None:
+    def __init__(self, declarations: Declarations) -> None:
         self._declarations = declarations
         self._networks: dict[int, Network] = {}
         self._layers: dict[_LayerKey, Layer] = {}
@@ -47,7 +46,7 @@ class Subjects:
     def network(self, guid: int) -> Network:
         if guid not in self._networks:
             identifier = None if guid == NONE else str(unsigned(guid))
-            name = self._declarations.mark(guid, Word.NAME)
+            name = self._declarations.name(guid)
             self._networks[guid] = Network(identifier, name, order=guid)
         return self._networks[guid]
 
@@ -62,7 +61,7 @@ class Subjects:
         """A backend's entity or instant, which is known by the label of its name."""
         entity = self._entities.get((kind, label))
         if entity is None:
-            entity = Entity(kind, self._declarations.label(label), order=label)
+            entity = Entity(kind, self._declarations.text(label), order=label)
             self._entities[kind, label] = entity
             if entity.name is None:
                 self._unnamed_entities[kind, label] = entity
@@ -76,13 +75,18 @@ class Subjects:
     def rename(self) -> None:
         """Brings names, types and backends up to date with the declarations."""
         for guid, network in self._networks.items():
-            network.name = self._declarations.mark(guid, Word.NAME)
+            network.name = self._declarations.name(guid)
         for key in self._layers:
             self._describe_layer(key)
         for (kind, label), entity in list(self._unnamed_entities.items()):
-            entity.name = self._declarations.label(label)
+            entity.name = self._declarations.text(label)
             if entity.name is not None:
                 del self._unnamed_entities[kind, label]
+
+    def earliest_start(self, subject: Subject) -> int:
+        """The start of the execution that gave a layer its parent, or NONE, which is later."""
+        sighting = self._earliest.get(subject) if isinstance(subject, Layer) else None
+        return sighting.start if sighting else NONE
 
     def place_layers(self, sightings: Iterable[tuple[Layer, Sighting]]) -> None:
         """Gives each layer the parent that it had in its earliest execution so far."""
@@ -98,9 +102,9 @@ class Subjects:
 
     def _describe_layer(self, key: _LayerKey) -> None:
         layer = self._layers[key]
-        layer.name = self._declarations.mark(key.layer, Word.NAME)
-        layer.type = self._declarations.mark(key.layer, Word.LAYER_TYPE)
-        layer.backend = layer.backend or self._declarations.label(key.backend)
+        layer.name = self._declarations.name(key.layer)
+        layer.type = self._declarations.layer_type(key.layer)
+        layer.backend = layer.backend or self._declarations.text(key.backend)
 
     def _break_circles(self) -> None:
         """Where parents lead in a circle, the layer that ran first becomes the outermost."""
