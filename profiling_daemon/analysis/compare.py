@@ -30,9 +30,9 @@ from profiling_daemon.analysis.statistics import Distribution
 from profiling_daemon.analysis.summary import NetworkSummary, Summary, Timings
 
 FEWEST_EXECUTIONS = 5  # fewer say nothing about noise
-_BLOCKS = 8
+_BLOCKS = 8  # a run is cut into this many, to see how far its median wanders
 _SIGMAS = 3
-_MAD_TO_SIGMA = 1.4826
+_MAD_TO_SIGMA = 1.4826  # from a median absolute deviation to a standard one, for a normal spread
 # A layer must add this share of an inference's time to be a regression. Layers of a microsecond
 # differ by half between equal runs.
 _LEAST_IMPACT = 0.02

@@ -51,7 +51,7 @@ class SubjectFigures:
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class SubjectBatch:
     """Executions of one subject that arrived together."""
 
     arrival: float
@@ -79,7 +79,7 @@ class RecentRuntime:
     flowing_since: float | None = None  # when its timeline began to arrive
     covered_seconds: float = 0  # how much of the window its timeline covers
     has_untimed_inferences: bool = False
-    batches: deque[Batch] = field(default_factory=deque)
+    batches: deque[SubjectBatch] = field(default_factory=deque)
     outages: deque[_RecentOutage] = field(default_factory=deque)
     suspected: list[Stretch] = field(default_factory=list)  # outages that may yet be filled
 
@@ -117,7 +117,7 @@ class RecentRuntime:
 
     def subjects(self) -> list[SubjectFigures]:
         """Each subject's figures, the one with the most time of its own first."""
-        batches_of: defaultdict[Subject, list[Batch]] = defaultdict(list)
+        batches_of: defaultdict[Subject, list[SubjectBatch]] = defaultdict(list)
         for batch in self.batches:
             batches_of[batch.subject].append(batch)
         figures = [
@@ -135,7 +135,7 @@ class RecentRuntime:
         for subject, part in executions.groups():
             if subject.kind is not Kind.INSTANT:
                 starts = executions.start[part]
-                batch = Batch(
+                batch = SubjectBatch(
                     now,
                     subject,
                     executions.duration[part],
@@ -145,7 +145,7 @@ class RecentRuntime:
                 )
                 self.batches.append(batch)
 
-    def _inference_batches(self) -> list[Batch]:
+    def _inference_batches(self) -> list[SubjectBatch]:
         return [batch for batch in self.batches if batch.subject.kind is Kind.INFERENCE]
 
 
@@ -248,7 +248,7 @@ class Recent:
                 runtime.counted_rate = level
 
 
-def _latency(batches: list[Batch]) -> Latency:
+def _latency(batches: list[SubjectBatch]) -> Latency:
     """Percentiles by nearest rank, as in the report."""
     durations = np.concatenate([batch.durations for batch in batches])
     p50_ns, p99_ns = np.percentile(durations, [50, 99], method="inverted_cdf").tolist()

@@ -86,16 +86,24 @@ class Top(App[None]):
             placeholder="Part of a runtime's or a layer's name", id="filter", compact=True
         )
         self._table: DataTable[Text] = DataTable(id="runtimes", cursor_type="row")
-        self._panels = {
-            name: Static(id=name) for name in ("headline", "layers", "trends", "losses", "message")
-        }
+        self._headline = Static(id="headline")
+        self._layers = Static(id="layers")
+        self._trends = Static(id="trends")
+        self._losses = Static(id="losses")
+        self._message = Static(id="message")
         self._listed: list[RecentRuntime] = []
-        self._asked_about: _Process | None = None
+        self._asked_about: _Process | None = None  # whose timeline awaits the user's y or n
         self._activations: dict[_Process, Worker[None]] = {}
 
     def compose(self) -> ComposeResult:
-        headline, *others = self._panels.values()
-        yield from (headline, self._table, *others, self._filter, Footer())
+        yield self._headline
+        yield self._table
+        yield self._layers
+        yield self._trends
+        yield self._losses
+        yield self._message
+        yield self._filter
+        yield Footer()
 
     def on_mount(self) -> None:
         self._connection.subscribe(FollowTimelines())
@@ -224,10 +232,8 @@ class Top(App[None]):
         self._recent.tick(time.monotonic())
         self._draw()
 
-    def _tell(self, message: str, style: str = "", place: str = "message") -> None:
-        line = self._panels[place]
-        line.update(cell(message, style))
-        line.display = bool(message)
+    def _tell(self, message: str, style: str = "") -> None:
+        _show_line(self._message, message, style)
 
     def _chosen(self) -> RecentRuntime | None:
         index = self._table.cursor_row
@@ -264,7 +270,7 @@ class Top(App[None]):
             cell(f" {'  '.join(parts)}  "),
             cell(self._connection.address, "dim"),
         )
-        self._panels["headline"].update(line)
+        self._headline.update(line)
 
     def _draw_losses(self) -> None:
         loss = self._recent.last_loss
@@ -272,7 +278,7 @@ class Top(App[None]):
         if loss:
             whose = f" in {loss.runtime.name}" if loss.runtime else ""
             message = f"{plural(self._recent.gaps, 'gap')} so far. The last{whose}: {loss.cause}"
-        self._tell(message, "red", "losses")
+        _show_line(self._losses, message, "red")
 
     def _draw_runtimes(self) -> None:
         table = self._table
@@ -298,7 +304,7 @@ class Top(App[None]):
             table.move_cursor(row=next(places, 0))
 
     def _draw_layers(self) -> None:
-        panel = self._panels["layers"]
+        panel = self._layers
         runtime = self._chosen()
         window = f"last {max(WINDOW_SECONDS, self.period):g} s"
         panel.border_title = cell(f"{runtime.info.name}, {window}") if runtime else None
@@ -332,7 +338,13 @@ class Top(App[None]):
         width = self.size.width - 2  # less the padding
         live = self._connection.connected
         lines = [view.sparkline(trend, view.ceiling(trend, trends), width, live) for trend in shown]
-        self._panels["trends"].update(Text("\n").join(lines))
+        self._trends.update(Text("\n").join(lines))
+
+
+def _show_line(line: Static, message: str, style: str) -> None:
+    """Shows a message. An empty one hides the line, which then takes no room."""
+    line.update(cell(message, style))
+    line.display = bool(message)
 
 
 async def top(address: Address | None, tls: Path | None, period: float) -> None:
