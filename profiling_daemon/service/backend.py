@@ -18,7 +18,7 @@ from numbers import Integral
 
 from profiling_daemon.errors import RefusalError
 from profiling_daemon.service.baselines import Baselines, encode_baselines
-from profiling_daemon.service.catalog import Declaration
+from profiling_daemon.service.catalog import Listing
 from profiling_daemon.service.context import BackendContext, CounterValues
 from profiling_daemon.service.ids import CounterIdMap
 from profiling_daemon.service.schedule import Schedule, Timer
@@ -52,7 +52,7 @@ class Backend:
         self.id = id
         self.prefix = prefix  # of its categories' names
         self.owner = owner  # the program that it belongs to, or None for the machine
-        self.declared = Declaration()
+        self.declared = Listing()
         self.subscriptions: dict[Subscriber, Subscription] = {}
         self.active: frozenset[int] = frozenset()  # the counters that are being sampled
         self.period_us = 0
@@ -74,13 +74,9 @@ class Backend:
         self._poll_timer: Timer | None = None
         self._no_poll_before_ns = 0
 
-    @property
-    def entry(self) -> Declaration:
-        return self.declared
-
     # The context's counters and faults
 
-    def declare(self, declared: Declaration, generation: int) -> None:
+    def declare(self, declared: Listing, generation: int) -> None:
         """Adopts the context's new counters, and forgets the values of those that have gone."""
         self.declared = declared
         self._generation = generation

@@ -50,7 +50,7 @@ def unique_name(name: str, taken: Container[str]) -> str:
 
 
 @dataclasses.dataclass(slots=True)
-class Declaration:
+class Listing:
     """What one backend has declared, and the global ids and names that it was given."""
 
     # Its part of the directory, as hosts see it.
@@ -70,11 +70,11 @@ class Declaration:
                 uids.update(counter.uids)
         return uids
 
-    def includes(self, other: "Declaration") -> bool:
+    def includes(self, other: "Listing") -> bool:
         """Whether every record of the other is in this one too."""
         return other.record_ids.keys() <= self.record_ids.keys()
 
-    def is_same_as(self, other: "Declaration") -> bool:
+    def is_same_as(self, other: "Listing") -> bool:
         same_ids = self.record_ids == other.record_ids
         return same_ids and self.section.directory == other.section.directory
 
@@ -96,8 +96,8 @@ class Catalog:
         self._size = 0  # of all sections, in bytes
 
     def replace(
-        self, backend_id: str, old: Declaration, own: CounterDirectory, prefix: str = ""
-    ) -> Declaration:
+        self, backend_id: str, old: Listing, own: CounterDirectory, prefix: str = ""
+    ) -> Listing:
         """Gives a backend's new directory global ids and names, in place of its `old` ones.
 
         Raises `ProfilingError` if the directory is inconsistent or does not fit. Nothing has
@@ -106,7 +106,7 @@ class Catalog:
         problem = inconsistency(own)
         if problem:
             raise ProfilingError(problem)
-        new = Declaration()
+        new = Listing()
         try:
             self._assign_ids(new, old, own)
             self._assign_names(new, old, own, prefix)
@@ -129,7 +129,7 @@ class Catalog:
                 self.ids.register(global_id, backend_id, own_id)
         return new
 
-    def start_generation(self, old: Declaration, new: Declaration) -> None:
+    def start_generation(self, old: Listing, new: Listing) -> None:
         """Notes that from now on the directory lists `new` in place of `old`."""
         self.generation += 1
         uids = set(new.global_ids.values())
@@ -138,7 +138,7 @@ class Catalog:
         for uid in uids:
             self.listed_since.setdefault(uid, self.generation)
 
-    def _assign_ids(self, new: Declaration, old: Declaration, own: CounterDirectory) -> None:
+    def _assign_ids(self, new: Listing, old: Listing, own: CounterDirectory) -> None:
         records: list[_Record] = [*own.devices, *own.counter_sets, *own.counters]
         for record in records:
             if record in old.record_ids:
@@ -146,9 +146,7 @@ class Catalog:
             else:
                 new.record_ids[record] = self._pools[type(record)].take(_id_count(record))
 
-    def _assign_names(
-        self, new: Declaration, old: Declaration, own: CounterDirectory, prefix: str
-    ) -> None:
+    def _assign_names(self, new: Listing, old: Listing, own: CounterDirectory, prefix: str) -> None:
         for category in own.categories:
             name = old.categories.get(category.name)
             if name is None:
@@ -156,21 +154,21 @@ class Catalog:
             new.categories[category.name] = name
             self._category_names.add(name)
 
-    def _release(self, declaration: Declaration, keep: Declaration) -> None:
-        """Frees a declaration's ids and names, except for those that `keep` has too."""
-        for record, first_id in declaration.record_ids.items():
+    def _release(self, listing: Listing, keep: Listing) -> None:
+        """Frees a listing's ids and names, except for those that `keep` has too."""
+        for record, first_id in listing.record_ids.items():
             if record not in keep.record_ids:
                 self._pools[type(record)].free(first_id, _id_count(record))
-        self._category_names -= set(declaration.categories.values()) - set(keep.categories.values())
+        self._category_names -= set(listing.categories.values()) - set(keep.categories.values())
 
 
 def _id_count(record: _Record) -> int:
     return len(record.uids) if isinstance(record, CounterRecord) else 1
 
 
-def _translate(own: CounterDirectory, declaration: Declaration) -> CounterDirectory:
+def _translate(own: CounterDirectory, listing: Listing) -> CounterDirectory:
     """Rewrites a backend's directory with its global ids and names."""
-    ids = declaration.record_ids
+    ids = listing.record_ids
     devices = {each.uid: dataclasses.replace(each, uid=ids[each]) for each in own.devices}
     sets = {each.uid: dataclasses.replace(each, uid=ids[each]) for each in own.counter_sets}
 
@@ -186,5 +184,5 @@ def _translate(own: CounterDirectory, declaration: Declaration) -> CounterDirect
     categories = []
     for category in own.categories:
         counters = tuple(map(translate_counter, category.counters))
-        categories.append(Category(declaration.categories[category.name], counters))
+        categories.append(Category(listing.categories[category.name], counters))
     return CounterDirectory(tuple(devices.values()), tuple(sets.values()), tuple(categories))

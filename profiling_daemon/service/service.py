@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from profiling_daemon.service.backend import Backend
-from profiling_daemon.service.catalog import Catalog, Declaration, unique_name
+from profiling_daemon.service.catalog import Catalog, unique_name
 from profiling_daemon.service.context import (
     BackendContext,
     CaptureData,
@@ -141,7 +141,7 @@ class ProfilingService:
         backend.apply_selections()
 
 
-class _ServiceForContext(Backend):
+class _ServiceForContext:
     """Implements `BackendService`, which is what a context finds in `self.service`.
 
     A context may call from any thread, so whatever changes the service is dispatched.
@@ -150,10 +150,6 @@ class _ServiceForContext(Backend):
     def __init__(self, service: ProfilingService, backend: Backend) -> None:
         self._service = service
         self._backend = backend
-
-    @property
-    def entry(self) -> Declaration:
-        return self._backend.declared
 
     @property
     def profiling_enabled(self) -> bool:
