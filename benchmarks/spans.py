@@ -44,6 +44,30 @@ def cost(span, flush=lambda: None):
     return [spent / (INFERENCES * (1 + LAYERS)) for spent in (caller, time.process_time_ns() - process)]
 
 
+def model_cost(runtime):
+    """The whole process's nanoseconds of CPU for one layer, as an adapter would time a model of 280."""
+    network = runtime.network("model")
+    blocks = [
+        (
+            runtime.layer(f"block{block}", type="Bottleneck"),
+            [runtime.layer(f"block{block}.conv{conv}", type="Conv2d") for conv in range(6)],
+        )
+        for block in range(40)
+    ]
+    inferences = 200
+    process = time.process_time_ns()
+    for number in range(inferences):
+        with network.span() as span:
+            span.set(id=f"request {number}", size=number)
+            for block, convs in blocks:
+                with block.span():
+                    for conv in convs:
+                        with conv.span():
+                            pass
+    runtime.close()
+    return [(time.process_time_ns() - process) / (inferences * 280)]
+
+
 def viztracer():
     tracer = VizTracer(verbose=0)
     tracer.start()
@@ -62,16 +86,18 @@ def spans(bench):
     with bench.scene() as (processes, _):
         Daemon(processes).start()
 
-        def ours(timeline):
+        def ours(timeline, measure=lambda runtime: cost(runtime.span, runtime.close)):
             with Runtime(f"unix:{processes.home}/runtimes", timeline=timeline) as runtime:
                 wait_until(lambda: runtime.connected)
-                return cost(runtime.span, runtime.close)
+                return measure(runtime)
 
         sides = lambda: ours(True), viztracer, opentelemetry, lambda: ours(False), lambda: cost(Empty)
         heard, viz, otel, unheard, empty = medians(*sides, runs=41)  # each is short, and so is noisy
+        [[layer]] = medians(lambda: ours(True, model_cost), runs=11)
     for work, own, name, other, most in (
         ("cost to the caller", heard[0], "VizTracer's `log_event`", viz[0], 0.5),
-        ("with its encoding and sending", heard[1], "OpenTelemetry SDK", otel[1], 0.25),
+        ("with its encoding and sending", heard[1], "OpenTelemetry SDK", otel[1], 0.11),
+        ("as a nested layer of 280, encoded and sent", layer, "OpenTelemetry SDK", otel[1], 0.17),
         ("with nobody listening", unheard[0], "empty `with` block", empty[0], 3),
     ):
         yield Row(
@@ -100,4 +126,6 @@ def busy(bench):
             return (inference_count(stop(recorder)) / seconds,)
 
     [[rate]] = medians(side)
-    yield Row("Spans delivered from a program that never waits", f"{rate:,.0f}/s")
+    yield Row(
+        "Spans delivered from a program that never waits", f"{rate:,.0f}/s", target="≥ 100,000/s", met=rate >= 100_000
+    )

@@ -1,4 +1,4 @@
-"""Live, remote profiling of neural networks on Linux. `docs/python.md` describes what is exported here."""
+"""Live, remote profiling of neural networks on Linux. `docs/python.md` describes these names."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         UnknownCounterError,
     )
     from profiling_daemon.runtime.counters import Delta, Gauge
+    from profiling_daemon.runtime.execution import Execution
     from profiling_daemon.runtime.instruments import (
         CpuTimer,
         Instrument,
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from profiling_daemon.runtime.onnx import OnnxKernelTimer
     from profiling_daemon.runtime.opencl import OpenClTimer
     from profiling_daemon.runtime.runtime import Runtime
-    from profiling_daemon.runtime.spans import Span
+    from profiling_daemon.runtime.spans import Span, Subject
     from profiling_daemon.service.context import (
         BackendContext,
         BackendService,
@@ -57,6 +58,7 @@ __all__ = [
     "CpuTimer",
     "DaemonUnavailableError",
     "Delta",
+    "Execution",
     "Gap",
     "Gauge",
     "Instrument",
@@ -72,6 +74,7 @@ __all__ = [
     "RuntimeLeft",
     "Sample",
     "Span",
+    "Subject",
     "TimelineWriter",
     "Unit",
     "UnknownCounterError",
@@ -91,11 +94,12 @@ _MODULES = {
         "UnknownCounterError",
     ),
     ".runtime.counters": ("Delta", "Gauge"),
+    ".runtime.execution": ("Execution",),
     ".runtime.instruments": ("CpuTimer", "Instrument", "Measurement", "Unit", "WallClockTimer"),
     ".runtime.onnx": ("OnnxKernelTimer",),
     ".runtime.opencl": ("OpenClTimer",),
     ".runtime.runtime": ("Runtime",),
-    ".runtime.spans": ("Span",),
+    ".runtime.spans": ("Span", "Subject"),
     ".service.context": (
         "BackendContext",
         "BackendService",

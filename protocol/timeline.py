@@ -3,7 +3,9 @@
 Both the schema and the `struct` fast path derive from `layouts.py`. Tests hold them equal.
 """
 
+import bisect
 import functools
+import itertools
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -161,17 +163,14 @@ def pack_records(
     An item of `records` is one or more encoded records, and stays in one packet.
     """
     room = STANDARD_PACKET_SIZE - HEADER_SIZE - len(opening)
-    batch: list[bytes] = []
-    size = 0
-    for record in records:
-        if batch and size + len(record) > room:
-            yield with_header(Header.TIMELINE_MESSAGES, opening + b"".join(batch), order)
-            batch = []
-            size = 0
-        batch.append(record)
-        size += len(record)
-    if batch:
-        yield with_header(Header.TIMELINE_MESSAGES, opening + b"".join(batch), order)
+    items = list(records)
+    offsets = list(itertools.accumulate(map(len, items), initial=0))
+    first = 0
+    while first < len(items):
+        fitting = bisect.bisect_right(offsets, offsets[first] + room) - 1
+        end = max(fitting, first + 1)  # an item that is too large gets a packet to itself
+        yield with_header(Header.TIMELINE_MESSAGES, opening + b"".join(items[first:end]), order)
+        first = end
 
 
 def guess_thread_id_size(body: bytes, order: ByteOrder) -> int | None:

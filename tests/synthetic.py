@@ -2,10 +2,9 @@
 
 import protocol as p
 from profiling_daemon.runtime.encoder import Encoder
-from profiling_daemon.runtime.instruments import Execution
-from profiling_daemon.runtime.spans import Tracer
+from profiling_daemon.runtime.execution import Execution
+from profiling_daemon.runtime.spans import RecordedSpan, Tracer
 from profiling_daemon.service.guids import GuidGenerator
-from protocol.timeline import pack_records
 
 BETWEEN_NS = 100
 
@@ -20,6 +19,6 @@ def write_inferences(path, inferences, network="net", process="app"):
         executions.append(Execution(network, start, now, 7, layers=layers))
         now += 1000
     encoder = Encoder(Tracer(1), GuidGenerator())
-    packets = pack_records([*encoder.introduce(), *encoder.encode(executions)])
-    path.write_bytes(p.encode(p.Metadata(42, process)) + p.encode(p.TimelineDirectory()) + b"".join(packets))
+    packets = encoder.begin() + encoder.encode([RecordedSpan(execution, None, 7) for execution in executions])
+    path.write_bytes(p.encode(p.Metadata(42, process, hardware="can=marks")) + b"".join(packets))
     return path

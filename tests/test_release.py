@@ -90,6 +90,18 @@ def released_reports(release):
     return json.loads(release.output("-P", "-c", REPORTS, *FILES))
 
 
+# What the release lacks: attributes, a layer's type, and an execution that was timed elsewhere.
+NEWER_CALLS = "; ".join(
+    [
+        "import datetime, time, profiling_daemon",
+        "span.set(id=f'request {number}', tokens=-number, queued=datetime.timedelta(seconds=1))",
+        "now = time.monotonic_ns()",
+        "inner = profiling_daemon.Execution('gemm', now, now, backend='NPU', type='Gemm', attributes={'tile': 'a'})",
+        "runtime.record(profiling_daemon.Execution('npu', now, now + 1, layers=[inner]))",
+    ]
+)
+
+
 def start(processes, python, extra="pass"):
     return processes.start([*python, "-c", PROGRAM.format(extra=extra)], stdin=subprocess.PIPE)
 
@@ -148,7 +160,7 @@ def test_a_stored_file_opens_with_the_figures_that_the_release_gave(released_rep
 
 @pytest.mark.parametrize("late", [False, True], ids=["from the start", "joining late"])
 def test_the_released_client_reads_todays_library(release, daemon, processes, late):
-    program = start(processes, [sys.executable])
+    program = start(processes, [sys.executable], NEWER_CALLS)
     if late:
         infer(program)
         assert release.output("-c", CLIENT) == "3 camera\n"
@@ -160,7 +172,8 @@ def test_the_released_client_reads_todays_library(release, daemon, processes, la
     recorder.send_signal(signal.SIGINT)
     assert recorder.wait(TIMEOUT) == 0
     report = json.loads(subprocess.check_output(release.cli("report", "kept", "--json")))
-    assert (report["losses"], inference_count(report), layer_counts(report)) == ([], 3, {"model": 3, "conv": 3})
+    assert (report["losses"], inference_count(report)) == ([], 3)
+    assert layer_counts(report) == {"model": 3, "conv": 3, "npu": 3, "gemm": 3}
     [network] = report["runtimes"][0]["networks"]
     assert [measurement["name"] for measurement in network["inferences"]["measurements"]] == ["CpuTimer/CPU time"]
 

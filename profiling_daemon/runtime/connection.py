@@ -30,7 +30,6 @@ from protocol import extension as x
 from protocol import packets as p
 from protocol.codec import encode
 from protocol.connection import Target
-from protocol.timeline import pack_records
 
 _READ_SIZE = 64 << 10
 _GREETING_PERIOD_NS = 10**9  # a daemon that died may have taken the last greeting with it
@@ -67,8 +66,7 @@ class Connection:
         self._target = Target()
         self._outbox = Outbox()
         self._raw_clock = RawClock()
-        self._encoder = Encoder(recording.tracer, recording.timeline.guids)
-        self._trusted = trusted  # it may be sent attributes
+        self._encoder = Encoder(recording.tracer, recording.timeline.guids, with_attributes=trusted)
         self._timeline_begun = False  # the host has been sent the timeline's vocabulary
         self._spans_in_outbox = 0  # with the drops that it tells of; all are lost if we hang up
         self._hurry_until = 0.0
@@ -178,7 +176,7 @@ class Connection:
 
     def _begin_timeline(self) -> None:
         self._timeline_begun = True
-        for packet in (encode(p.TimelineDirectory()), *pack_records(self._encoder.introduce())):
+        for packet in self._encoder.begin():
             self.write(packet)
 
     # Sending
@@ -214,12 +212,12 @@ class Connection:
 
     def _encode(self, items: list[Item], everything: bool) -> None:
         waited = len(self._encoder.waiting)
-        pieces = self._encoder.encode(items, everything)
+        packets = self._encoder.encode(items, everything)
         dropped = self._recording.take_unreported_drops()
         if dropped:
-            pieces.insert(0, self._encoder.dropped(dropped))
+            packets = self._encoder.dropped(dropped) + packets
         self._spans_in_outbox += len(items) + dropped + waited - len(self._encoder.waiting)
-        for packet in pack_records(pieces):
+        for packet in packets:
             self.write(packet)
 
     def _write_outbox(self, hurried: bool) -> None:

@@ -1,219 +1,234 @@
-"""Turns finished spans into the timeline records that Arm NN would send for a network and its layers."""
+"""Turns finished spans into timeline packets, by the producer's rules in `docs/protocol.md`.
 
-import struct
-from collections.abc import Iterator
+Spans arrive in the order in which they ended, so the inner ones come first. A reader needs the
+start of an execution before anything inside it. So the first span to arrive *opens* all the spans
+around it: their starts are sent, and each remembers its `Place`. When one of those arrives itself,
+only its attributes and its end are left to send.
 
-from profiling_daemon.runtime.instruments import Execution
+    arrives    sent
+    conv       start of request, start of block, start of conv, end of conv
+    block      end of block
+    request    its attributes, end of request
+
+`nesting.py` decides which span is a layer of which, and `declarations.py` names them.
+
+This runs for every span and holds the interpreter's lock, so it is written for speed. Several
+records are packed by one call, in which each line is one record.
+"""
+
+from datetime import timedelta
+
+from profiling_daemon.runtime.attributes import Attributes
+from profiling_daemon.runtime.declarations import Declarations, WrittenStructure
 from profiling_daemon.runtime.nesting import WaitingRoom, enclosing
-from profiling_daemon.runtime.spans import Item, MeasuredSpan, Span, Tracer
+from profiling_daemon.runtime.spans import (
+    Item,
+    MeasuredSpan,
+    Place,
+    RecordedSpan,
+    Span,
+    Tracer,
+    count_spans,
+)
 from profiling_daemon.service.guids import GuidGenerator
 from profiling_daemon.service.timeline import event_class_guid, label_record
-from protocol.structure import VOCABULARY
-from protocol.timeline import (
-    MEASUREMENT_PREFIX,
-    Entity,
-    EventClass,
-    Link,
-    Record,
-    Relationship,
-    encode_record,
-)
+from protocol.codec import encode
+from protocol.layouts import ENTITY, EVENT, RELATIONSHIP, joined
+from protocol.packets import TimelineDirectory
+from protocol.timeline import Label, Link, encode_record, pack_records
+from protocol.vocabulary import DECLARATIONS, MEASUREMENT_PREFIX, TEXT_VALUE, AttributeKind, Word
 
-MAX_NAMES = 4096  # of networks, layers and measurements together, so that names made in a loop cannot fill memory
-OTHER = "(other)"  # stands for every name past that
-BACKEND = "Python"
-
-_static = GuidGenerator.static
-_TYPE, _CHILD, _EXECUTION_OF, _NESTED = map(_static, ("type", "child", "execution_of", "nested"))
-_INFERENCE, _EXECUTION = _static("inference"), _static("workload_execution")
-_STARTS, _ENDS = event_class_guid("start_of_life"), event_class_guid("end_of_life")
 _NOBODY = -1  # in place of the GUID of a span that began while nobody listened
+_MARK = encode_record(DECLARATIONS)
+_MICROSECOND = timedelta(microseconds=1)
 
-# Several records at a time. Each starts with its id, and a relationship goes on with its kind of link.
-_LINK = struct.Struct("<IIQQQQ")
-_HEAD = struct.Struct("<IQ IIQQQQ IIQQQQ")  # the entity, its type, and what it is an execution of
-_EVENT = struct.Struct("<IQQQ IIQQQQ")  # an event, and its link to the entity
+# The ids of records, and the kinds of link.
+_ENTITY = ENTITY.id
+_LINK = RELATIONSHIP.id
+_EVENT = EVENT.id
+_RETENTION = Link.RETENTION.value
+_EXECUTION = Link.EXECUTION.value
+_DATA = Link.DATA.value
+_LABEL = Link.LABEL.value
+
+# The GUIDs of words.
+_TYPE = GuidGenerator.static(Word.TYPE)
+_CHILD = GuidGenerator.static(Word.CHILD)
+_NESTED = GuidGenerator.static(Word.NESTED)
+_EXECUTION_OF = GuidGenerator.static(Word.EXECUTION_OF)
+_INFERENCE = GuidGenerator.static(Word.INFERENCE)
+_WORKLOAD_EXECUTION = GuidGenerator.static(Word.WORKLOAD_EXECUTION)
+_DROPPED_SPANS = GuidGenerator.static(Word.DROPPED_SPANS)
+_START_OF_LIFE = event_class_guid(Word.START_OF_LIFE)
+_END_OF_LIFE = event_class_guid(Word.END_OF_LIFE)
+
+_NUMBER_PREFIX = f"{AttributeKind.NUMBER}:"
+_TIME_PREFIX = f"{AttributeKind.TIME}:"
+_TEXT_PREFIX = f"{AttributeKind.TEXT}:"
+
+_pack_link = joined(RELATIONSHIP).pack
+_pack_event = joined(EVENT, RELATIONSHIP).pack
+_pack_inference = joined(ENTITY, RELATIONSHIP, RELATIONSHIP, EVENT, RELATIONSHIP).pack
+_pack_layer = joined(ENTITY, RELATIONSHIP, RELATIONSHIP).pack
 
 
 class Encoder:
-    """For one connection. Each piece that it yields must stay in one packet."""
+    """Encodes for one connection. A host that is not to see attributes gets spans without them."""
 
-    def __init__(self, tracer: Tracer, guids: GuidGenerator) -> None:
-        self._tracer = tracer
-        self._take = guids.take
-        self._declared: dict[object, int] = {}
-        self._names: set[object] = set()
-        self._pieces: list[bytes] = []
+    def __init__(self, tracer: Tracer, guids: GuidGenerator, with_attributes: bool = False) -> None:
         self.waiting = WaitingRoom()
+        self._tracer = tracer
+        self._with_attributes = with_attributes
+        self._declarations = Declarations()
+        self._written_structure = WrittenStructure()
+        self._pieces: list[bytes] = []  # the records in each must stay in one packet
+        # A GUID that is taken and not sent reads as a loss. So whatever can fail comes first.
+        self._next_guid = guids.next
+        self._two_guids = guids.runs(2)
+        self._three_guids = guids.runs(3)
+        self._five_guids = guids.runs(5)
 
-    def introduce(self) -> Iterator[bytes]:
-        """The vocabulary. Everything else is declared again on its next use."""
-        self._declared.clear()
-        yield from (encode_record(label_record(word)) for word in VOCABULARY)
-        yield encode_record(EventClass(_STARTS, _static("start_of_life")))
-        yield encode_record(EventClass(_ENDS, _static("end_of_life")))
-
-    def dropped(self, count: int) -> bytes:
-        return _LINK.pack(3, Link.DATA, self._take(1), 0, count, _static("dropped_spans"))
+    def begin(self) -> list[bytes]:
+        """The packets that start a timeline, or start it again for a host that has restarted."""
+        self._declarations.start_again()
+        return [encode(TimelineDirectory()), *self._take_packets()]
 
     def encode(self, items: list[Item], everything: bool = False) -> list[bytes]:
-        """Keeps back the spans whose inference is not yet known, unless told to send `everything`."""
-        self._pieces = []
+        """The packets for some items of the tracer's queue.
+
+        Spans whose inference is not yet known are kept back, unless told to send `everything`.
+        """
         for span in self.waiting.release(everything):
-            self._encode_or_drop(span)
+            self._finish(span)
+        since = self._tracer.since
         for item in items:
-            if everything or not isinstance(item, Span) or not self.waiting.keeps(item):
-                self._encode_or_drop(item)
-        return self._pieces
-
-    def _encode_or_drop(self, item: Item) -> None:
-        try:
-            if isinstance(item, Span):
-                self._close(item)
-            elif isinstance(item, Execution):
-                self._replay(item)
-            else:
+            if isinstance(item, bytes):
+                self._declarations.pieces += self._written_structure.declarations_in(item)
                 self._pieces.append(item)
-        except Exception:  # its names and times came from the program, and must not end the thread
-            self._tracer.drop(item)
+            elif item._start >= since or type(item) is RecordedSpan:
+                parent = item._parent
+                is_decided = parent is None or parent._sent is not None  # which saves a call
+                if is_decided or everything or not self.waiting.keeps(item):
+                    self._finish(item)
+        return self._take_packets()
 
-    def _close(self, span: Span) -> None:
-        if span._start < self._tracer.since:
-            return
-        guid, inference, network = span._sent or self._open(span)
-        if (
-            span._outlived and guid != inference
-        ):  # its start went out as a layer's, which stays unfinished
-            guid, inference, network = self._open(span)
-        if isinstance(span, MeasuredSpan):
-            self._measure(guid, network, span)
-        self._pieces.append(self._event(guid, _ENDS, span._end or 0, span._thread))
+    def dropped(self, count: int) -> list[bytes]:
+        """The packets that tell of spans which will never be sent."""
+        self._add_data(0, count, _DROPPED_SPANS)
+        return self._take_packets()
 
-    def _open(self, span: Span) -> tuple[int, int, str]:
-        """Sends its start, after that of any span around it. A reader then knows what is unfinished."""
+    def _take_packets(self) -> list[bytes]:
+        declarations = self._declarations.pieces
+        packets = [*pack_records(declarations, opening=_MARK), *pack_records(self._pieces)]
+        declarations.clear()
+        self._pieces.clear()
+        return packets
+
+    def _finish(self, span: Span) -> None:
+        """Sends all that has not been sent of a span that has ended."""
+        try:
+            place = span._sent
+            if place is None or (span._outlived and _was_sent_as_layer(place)):
+                place = self._open(span)  # a start that went out as a layer's stays unfinished
+            guid, _, _, _ = place
+            if type(span) is not Span:
+                self._add_extras(guid, span)
+            if span._attributes and self._with_attributes:
+                self._add_attributes(guid, span._attributes)
+            event, link = next(self._two_guids)
+            self._pieces.append(_pack_event(
+                _EVENT, span._end, span._thread, event,
+                _LINK, _EXECUTION, link, guid, event, _END_OF_LIFE,
+            ))  # fmt: skip
+        except Exception:  # its names came from the program, and must not end the thread
+            self._tracer.count_drops(count_spans(span))
+
+    def _open(self, span: Span) -> Place:
+        """Sends a span's start, after that of any span around it."""
         parent = enclosing(span)
         if parent is None:
-            guid = (
-                self._begin(span._name, None, span._start, span._thread) if span._start else _NOBODY
-            )
-            span._sent = guid, guid, span._name
+            return self._open_inference(span)
+        around, inference, network, is_layer = parent._sent or self._open_ancestors(parent)
+        if is_layer and enclosing(parent) is None:  # the parent has turned out to be an inference
+            around, inference, network, _ = self._open_inference(parent)
+        if not span._start:
+            span._sent = (_NOBODY, inference, network, True)
             return span._sent
-        around, inference, network = parent._sent or self._open_ancestors(parent)
-        was_layer = around != inference or network != parent._name
-        if was_layer and enclosing(parent) is None:  # the parent has turned out to be an inference
-            around, inference, network = self._open(parent)
-        guid = _NOBODY
-        if span._start:
-            guid = self._begin(network, span._name, span._start, span._thread, inference, around)
-        span._sent = guid, inference, network
+
+        workload = self._declarations.workloads.get((network, span._subject))
+        if workload is None:
+            workload = self._declarations.workload(network, span._subject)
+        guid, type_link, subject_link = next(self._three_guids)
+        piece = _pack_layer(
+            _ENTITY, guid,
+            _LINK, _LABEL, type_link, guid, _WORKLOAD_EXECUTION, _TYPE,
+            _LINK, _RETENTION, subject_link, workload, guid, _EXECUTION_OF,
+        )  # fmt: skip
+        if inference != _NOBODY:
+            piece += _pack_link(_LINK, _RETENTION, self._next_guid(), inference, guid, _CHILD)
+        if around != inference and around != _NOBODY:
+            piece += _pack_link(_LINK, _RETENTION, self._next_guid(), around, guid, _NESTED)
+        event, event_link = next(self._two_guids)
+        self._pieces.append(piece + _pack_event(
+            _EVENT, span._start, span._thread, event,
+            _LINK, _EXECUTION, event_link, guid, event, _START_OF_LIFE,
+        ))  # fmt: skip
+        span._sent = (guid, inference, network, True)
         return span._sent
 
-    def _open_ancestors(self, span: Span) -> tuple[int, int, str]:
-        chain = [span]  # it may be as long as the recursion limit
-        while (parent := enclosing(chain[-1])) and not parent._sent:
-            chain.append(parent)
-        return [self._open(ancestor) for ancestor in reversed(chain)][-1]
+    def _open_inference(self, span: Span) -> Place:
+        subject = span._subject
+        name = subject if isinstance(subject, str) else subject.name
+        guid = _NOBODY
+        if span._start:
+            network = self._declarations.networks.get(name) or self._declarations.network(name)
+            guid, type_link, subject_link, event, event_link = next(self._five_guids)
+            self._pieces.append(_pack_inference(
+                _ENTITY, guid,
+                _LINK, _LABEL, type_link, guid, _INFERENCE, _TYPE,
+                _LINK, _RETENTION, subject_link, network, guid, _EXECUTION_OF,
+                _EVENT, span._start, span._thread, event,
+                _LINK, _EXECUTION, event_link, guid, event, _START_OF_LIFE,
+            ))  # fmt: skip
+        span._sent = (guid, guid, name, False)
+        return span._sent
 
-    def _replay(self, inference: Execution) -> None:
-        whole = self._begin(inference.name, None, inference.start_ns, inference.thread)
-        for layer in inference.layers:
-            guid = self._begin(
-                inference.name,
-                layer.name,
-                layer.start_ns,
-                layer.thread,
-                whole,
-                whole,
-                layer.backend,
-            )
-            self._pieces.append(self._event(guid, _ENDS, layer.end_ns, layer.thread))
-        self._pieces.append(self._event(whole, _ENDS, inference.end_ns, inference.thread))
+    def _open_ancestors(self, span: Span) -> Place:
+        """Opens a span and those around it. It does not recurse, as they may be very many."""
+        unopened = []
+        ancestor = enclosing(span)
+        while ancestor is not None and ancestor._sent is None:
+            unopened.append(ancestor)
+            ancestor = enclosing(ancestor)
+        for ancestor in reversed(unopened):
+            self._open(ancestor)
+        return self._open(span)
 
-    def _begin(
-        self,
-        network: str,
-        layer: str | None,
-        time: int,
-        thread: int,
-        inference: int = _NOBODY,
-        around: int = _NOBODY,
-        backend: str = BACKEND,
-    ) -> int:
-        subject = self._declared.get((network, layer, backend)) or self._declare(
-            network, layer, backend
-        )
-        guid = self._take(3)
-        kind = _INFERENCE if layer is None else _EXECUTION
-        piece = _HEAD.pack(
-            1, guid, 3, 3, guid + 1, guid, kind, _TYPE, 3, 0, guid + 2, subject, guid, _EXECUTION_OF
-        )
-        if inference != _NOBODY:
-            piece += _LINK.pack(3, 0, self._take(1), inference, guid, _CHILD)
-        if around != inference and around != _NOBODY:
-            piece += _LINK.pack(3, 0, self._take(1), around, guid, _NESTED)
-        self._pieces.append(piece + self._event(guid, _STARTS, time, thread))
-        return guid
+    def _add_extras(self, guid: int, span: Span) -> None:
+        if isinstance(span, MeasuredSpan):
+            for name, nanoseconds in span._measurements:
+                label = self._declarations.label(MEASUREMENT_PREFIX, name)
+                self._add_data(guid, nanoseconds, label)
+        elif isinstance(span, RecordedSpan):
+            for layer in span.unfold():
+                self._finish(layer)
 
-    def _event(self, entity: int, event_class: int, time: int, thread: int) -> bytes:
-        guid = self._take(2)
-        return _EVENT.pack(4, time, thread, guid, 3, 1, guid + 1, entity, guid, event_class)
+    def _add_attributes(self, guid: int, attributes: Attributes) -> None:
+        label = self._declarations.label
+        for name, value in attributes.items():
+            if isinstance(value, int):
+                self._add_data(guid, value % 2**64, label(_NUMBER_PREFIX, name))
+            elif isinstance(value, timedelta):
+                self._add_data(guid, value // _MICROSECOND * 1000, label(_TIME_PREFIX, name))
+            else:
+                text = encode_record(Label(TEXT_VALUE, label_record(value).text))
+                self._add_data(guid, TEXT_VALUE, label(_TEXT_PREFIX, name), before=text)
 
-    def _measure(self, guid: int, network: str, span: MeasuredSpan) -> None:
-        for name, nanoseconds in span._measurements:
-            if (name := name if self._admits(name) else OTHER) not in self._declared:
-                label = label_record(MEASUREMENT_PREFIX + name)
-                self._declared[name] = label.guid
-                # A host keeps only the packets that declare a network or a layer, for clients that join late.
-                again = _link(
-                    Link.LABEL, self._declare(network, None, BACKEND), _static("network"), _TYPE
-                )
-                self._pieces.append(encode_record(again) + encode_record(label))
-            self._pieces.append(
-                _LINK.pack(3, Link.DATA, self._take(1), guid, nanoseconds, self._declared[name])
-            )
-
-    def _admits(self, key: object) -> bool:
-        if len(self._names) < MAX_NAMES:
-            self._names.add(key)
-        return key in self._names
-
-    def _declare(self, network: str, layer: str | None, backend: str) -> int:
-        """The GUID of a network, or of a layer's workload. All are static, so declaring one again changes nothing."""
-        if not self._admits((network, None)):
-            network = OTHER
-        network_key = network, None, BACKEND
-        if network_key not in self._declared:
-            self._declared[network_key] = guid = _static(f"network {network}")
-            self._pieces.append(
-                b"".join(map(encode_record, _entity(guid, "network", "name", network)))
-            )
-        if layer is None:
-            return self._declared[network_key]
-        key = network, layer, backend  # one name on two backends is two layers
-        if not self._admits(key):
-            layer = OTHER
-            key = network, layer, backend
-        if key not in self._declared:
-            guid, workload = (_static(f"{kind} {key!r}") for kind in ("layer", "workload"))
-            records = [
-                *_entity(guid, "layer", "name", layer),
-                _link(Link.RETENTION, self._declared[network_key], guid, _CHILD),
-                *_entity(workload, "workload", "backendId", backend),
-                _link(Link.RETENTION, guid, workload, _CHILD),
-            ]
-            self._pieces.append(b"".join(map(encode_record, records)))
-            self._declared[key] = workload
-        return self._declared[key]
+    def _add_data(self, head: int, value: int, label: int, before: bytes = b"") -> None:
+        link = _pack_link(_LINK, _DATA, self._next_guid(), head, value, label)
+        self._pieces.append(before + link)
 
 
-def _entity(guid: int, kind: str, attribute: str, text: str) -> list[Record]:
-    label = label_record(text)
-    marks = [
-        _link(Link.LABEL, guid, label.guid, _static(attribute)),
-        _link(Link.LABEL, guid, _static(kind), _TYPE),
-    ]
-    return [Entity(guid), label, *marks]
-
-
-def _link(link: Link, head: int, tail: int, attribute: int) -> Relationship:
-    return Relationship(link, _static(f"link {head} {tail} {attribute}"), head, tail, attribute)
+def _was_sent_as_layer(place: Place) -> bool:
+    _, _, _, is_layer = place
+    return is_layer

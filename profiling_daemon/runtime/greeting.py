@@ -9,7 +9,7 @@ from protocol.extension import LIBRARY_INFO, RUN_TOKEN_PREFIX
 from protocol.packets import Metadata
 from protocol.producer import ABILITY_PREFIX, Ability
 
-PROGRAM_ABILITIES = (Ability.EXTENSION, Ability.GOODBYE, Ability.MONOTONIC)
+PROGRAM_ABILITIES = (Ability.EXTENSION, Ability.GOODBYE, Ability.MONOTONIC, Ability.MARKS)
 # A plug-in's process ends when the daemon hangs up, so it has nobody to say goodbye to.
 PLUGIN_ABILITIES = tuple(each for each in PROGRAM_ABILITIES if each is not Ability.GOODBYE)
 

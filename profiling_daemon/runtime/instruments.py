@@ -3,15 +3,18 @@
 import abc
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
 
-from protocol.timeline import CLOCK_READINGS
+from profiling_daemon.runtime.execution import Execution
+from protocol.vocabulary import CLOCK_READINGS
 
 
 class Unit(StrEnum):
+    """The unit of a measurement's value."""
+
     NS = "ns"
     US = "µs"
     MS = "ms"
@@ -22,6 +25,8 @@ _NANOSECONDS = {Unit.NS: 1, Unit.US: 1000, Unit.MS: 1_000_000}
 
 @dataclass(frozen=True, slots=True)
 class Measurement:
+    """A time that an instrument has measured."""
+
     name: str
     value: float
     unit: Unit = Unit.NS
@@ -37,20 +42,8 @@ class Measurement:
         return round(self.value * _NANOSECONDS[self.unit])
 
 
-@dataclass(frozen=True, slots=True)
-class Execution:
-    """An inference or one of its layers, timed by something other than a span, on `time.monotonic_ns()`."""
-
-    name: str
-    start_ns: int
-    end_ns: int
-    thread: int
-    backend: str = ""
-    layers: Sequence["Execution"] = ()
-
-
 class Instrument(abc.ABC):
-    """`with instrument:` starts and stops it."""
+    """Measures a stretch of a program. `with instrument:` starts and stops it."""
 
     @property
     def name(self) -> str:
@@ -64,10 +57,10 @@ class Instrument(abc.ABC):
 
     @abc.abstractmethod
     def measurements(self) -> list[Measurement]:
-        """Of the last stretch between `start` and `stop`. Empty until there has been one."""
+        """What it measured between the last `start` and `stop`. Empty before the first `stop`."""
 
     def _inferences(self) -> Iterable[Execution]:
-        """What a span adds to the timeline beside the measurements."""
+        """Inferences that it has timed, which a span adds to the timeline."""
         return ()
 
     def __enter__(self) -> Self:
@@ -79,6 +72,8 @@ class Instrument(abc.ABC):
 
 
 class _Timer(Instrument):
+    """Reads one clock at the start and at the stop."""
+
     _clock: int
     _started: int | None = None
     _stretch: tuple[int, int] | None = None
@@ -91,7 +86,8 @@ class _Timer(Instrument):
         now = time.clock_gettime_ns(self._clock)
         if self._started is None:
             raise RuntimeError(f"{self.name} was stopped without having been started")
-        self._stretch, self._started = (self._started, now), None
+        self._stretch = (self._started, now)
+        self._started = None
 
 
 class WallClockTimer(_Timer):
@@ -103,11 +99,12 @@ class WallClockTimer(_Timer):
         if not self._stretch:
             return []
         start, stop = self._stretch
-        readings = [
-            Measurement(f"Wall clock time{end}", at)
-            for end, at in zip(CLOCK_READINGS, self._stretch, strict=True)
+        start_suffix, stop_suffix = CLOCK_READINGS
+        return [
+            Measurement("Wall clock time", stop - start),
+            Measurement("Wall clock time" + start_suffix, start),
+            Measurement("Wall clock time" + stop_suffix, stop),
         ]
-        return [Measurement("Wall clock time", stop - start), *readings]
 
 
 class CpuTimer(_Timer):
@@ -126,6 +123,7 @@ class CpuTimer(_Timer):
         super().stop()
 
     def measurements(self) -> list[Measurement]:
-        return (
-            [Measurement("CPU time", self._stretch[1] - self._stretch[0])] if self._stretch else []
-        )
+        if not self._stretch:
+            return []
+        start, stop = self._stretch
+        return [Measurement("CPU time", stop - start)]

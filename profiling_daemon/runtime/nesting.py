@@ -1,8 +1,15 @@
-"""Decides whether a span is an inference or a layer, and keeps back the spans for which it is too early to say.
+"""Decides whether a span is an inference or a layer, and keeps it back while that is unknown.
 
-A span that outlives its parent is an inference, and the spans inside it are its own layers. So while `request` and the
-task's span `upload` inside it are both open, a finished `chunk` inside `upload` could belong to either. It waits here
-until one of the two ends, or until it has waited too long and counts as a layer of `request`.
+A span that outlives its parent is an inference, and the spans inside it are its own layers:
+
+    request   |-----------|
+    upload       |------------------|     a task that `request` started
+    chunk          |---|
+
+When `chunk` ends, both spans around it are open, so it could belong to either inference. It waits
+here until one of the two ends, or until it has waited too long and counts as a layer of `request`.
+
+The program's threads may end a span at any moment while this code looks at it.
 """
 
 from collections.abc import Iterator
@@ -15,7 +22,7 @@ _MAX_WAITING = 4096
 
 
 def enclosing(span: Span) -> Span | None:
-    """The span that it is a layer in, as far as is known. The program's threads may be ending either of them."""
+    """The span of which this one is a layer, as far as is known now."""
     parent = span._parent
     if parent is None or (parent._end and not span._end) or span._outlived:
         return None
@@ -23,20 +30,21 @@ def enclosing(span: Span) -> Span | None:
 
 
 class WaitingRoom:
+    """Holds finished spans whose inference is not yet known."""
+
     def __init__(self) -> None:
-        self._groups: dict[
-            Span, list[Span]
-        ] = {}  # by the open span that they wait for, oldest first
+        # By the open span that they wait for. Each list has its oldest first.
+        self._groups: dict[Span, list[Span]] = {}
         self._size = 0
 
     def __len__(self) -> int:
         return self._size
 
     def keeps(self, span: Span) -> bool:
-        """Takes a finished span, if it has to wait."""
+        """Takes a finished span if it has to wait, and says whether it did."""
         around = enclosing(span)
         while around is not None and around._sent is None:
-            if around in self._groups or _undecided(around):
+            if around in self._groups or _is_undecided(around):
                 self._groups.setdefault(around, []).append(span)
                 self._size += 1
                 return True
@@ -44,15 +52,17 @@ class WaitingRoom:
         return False
 
     def release(self, everything: bool) -> Iterator[Span]:
-        """The spans that need not or cannot wait longer. Each must be sent before the next is taken."""
+        """Gives up the spans that need not or cannot wait longer. Send each before the next."""
         overdue = monotonic_ns() - _PATIENCE_NS
         for around, group in list(self._groups.items()):
-            forced = everything or self._size > _MAX_WAITING or (group[0]._end or 0) < overdue
-            if forced or not _undecided(around):
+            oldest_end = group[0]._end or 0
+            forced = everything or self._size > _MAX_WAITING or oldest_end < overdue
+            if forced or not _is_undecided(around):
                 del self._groups[around]
                 self._size -= len(group)
                 yield from (span for span in group if forced or not self.keeps(span))
 
 
-def _undecided(span: Span) -> bool:
+def _is_undecided(span: Span) -> bool:
+    """Whether it is open inside another open span, and so may yet outlive that."""
     return not span._end and enclosing(span) is not None

@@ -7,13 +7,12 @@ from weakref import WeakKeyDictionary
 
 from profiling_daemon.runtime.instruments import Instrument, Measurement
 
-_running: WeakKeyDictionary["OpenClTimer", None] = (
-    WeakKeyDictionary()
-)  # an interrupt may leave one unstopped
+# It is weak, since an interrupt may leave a timer unstopped.
+_running: WeakKeyDictionary["OpenClTimer", None] = WeakKeyDictionary()
 
 
 class OpenClTimer(Instrument):
-    """One measurement for each kernel enqueued on `queue` between `start` and `stop`, which waits for them."""
+    """Measures each kernel that is enqueued on `queue` after `start`. `stop` waits for them."""
 
     def __init__(self, queue: Any) -> None:
         import pyopencl
@@ -28,14 +27,16 @@ class OpenClTimer(Instrument):
         _intercept()
 
     def start(self) -> None:
-        self._enqueued, self._measurements = [], []
+        self._enqueued = []
+        self._measurements = []
         _running[self] = None
 
     def stop(self) -> None:
         if self not in _running:
             raise RuntimeError(f"{self.name} was stopped without having been started")
         del _running[self]
-        enqueued, self._enqueued = self._enqueued, []
+        enqueued = self._enqueued
+        self._enqueued = []
         for name, event in enqueued:
             event.wait()
             self._measurements.append(Measurement(name, event.profile.end - event.profile.start))
@@ -46,7 +47,7 @@ class OpenClTimer(Instrument):
 
 @functools.cache
 def _intercept() -> None:
-    """Every way of running a kernel in pyopencl ends in this one function, and only its caller gets the event."""
+    """Wraps the function in which every way of running a kernel ends, to get the kernel's event."""
     import pyopencl
 
     enqueue: Callable[..., Any] = pyopencl._cl.enqueue_nd_range_kernel

@@ -1,22 +1,42 @@
-"""What a Python application holds to be profiled."""
+"""What a Python program holds to be profiled.
+
+A `Runtime` joins three parts. The program's threads put spans in the `Tracer` and counts in the
+`ApplicationContext`, and the `Sender`'s thread takes both to a host.
+
+That thread usually starts at once. A forked child or a pool's worker may only exec, or idle until
+it is killed, and no host need hear of it. There the `Tripwire` starts the thread at the first use.
+A pool's worker arms it again after each task, to learn whether the next one records anything.
+"""
 
 import atexit
 import contextlib
+import itertools
 import operator
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self, cast
 
 from profiling_daemon.address import RUNTIME_VARIABLE, TIMELINE_VARIABLE, Address, runtime_address
 from profiling_daemon.runtime import workers
 from profiling_daemon.runtime.agent import Agent
+from profiling_daemon.runtime.attributes import AttributeValue, checked
 from profiling_daemon.runtime.counters import ApplicationContext, Declaration, Delta, Gauge
+from profiling_daemon.runtime.declarations import MAX_NAMES, OTHER
+from profiling_daemon.runtime.execution import Execution, check_text
 from profiling_daemon.runtime.instruments import Instrument
 from profiling_daemon.runtime.sender import FLUSH_SECONDS, Sender
 from profiling_daemon.runtime.signals import with_callers_signals
-from profiling_daemon.runtime.spans import MeasuredSpan, Span, Tracer
+from profiling_daemon.runtime.spans import (
+    PYTHON,
+    Description,
+    MeasuredSpan,
+    RecordedSpan,
+    Span,
+    Subject,
+    Tracer,
+)
 from profiling_daemon.service.context import BackendContext
 from profiling_daemon.service.guids import GuidGenerator
 from profiling_daemon.service.timeline import TimelineWriter
@@ -25,14 +45,19 @@ _DROPS = Declaration(
     "profiler", "Dropped spans", "Spans and records that could not be sent", None, 1, False
 )
 _MAX_NAME = 128
-_open: dict["Runtime", None] = {}
+_CLOCK_TOLERANCE_NS = 10**9  # how far a device's clock may run ahead of ours
+_open: dict["Runtime", None] = {}  # the runtimes that have not been closed, in order
 
 
 class Runtime:
-    """Connects in the background, and works the same with no daemon. Every method may be called from any thread.
+    """Profiles this program: its spans, its counters and its backends.
 
-    `address` is a runtime socket, `name` stands in for the process's own, `timeline=True` records spans without waiting
-    for a host to ask, and `buffer` is how many may wait to be sent before the oldest are dropped.
+    It connects in the background, and works the same with no daemon. Every method may be called
+    from any thread.
+
+    `address` is a runtime socket, and `name` stands in for the process's own. `timeline=True`
+    records spans without waiting for a host to ask. `buffer` is how many spans may wait to be sent
+    before the oldest are dropped.
     """
 
     def __init__(
@@ -49,11 +74,10 @@ class Runtime:
             raise TypeError(f"a runtime's name must be a string, not {type(name).__name__}")
         if operator.index(buffer) < 1:
             raise ValueError("the buffer must hold at least one span")
-        self._name = (name or Path("/proc/self/comm").read_text(errors="replace").rstrip("\n"))[
-            :_MAX_NAME
-        ]
+        self._name = (name or _process_name())[:_MAX_NAME]
         self._always_on = bool(timeline) or os.environ.get(TIMELINE_VARIABLE) == "1"
         self._tracer = Tracer(buffer)
+        self._namesakes: dict[str, Iterator[int]] = {}  # numbers the networks of each name
         self._tripwire = self._tracer.tripwire
         self._tripwire.trip = self._note_use
         self._counters = ApplicationContext(self._tripwire)
@@ -71,8 +95,15 @@ class Runtime:
     @property
     def connected(self) -> bool:
         """Whether a host has acknowledged this runtime."""
-        self._wake()
+        self._start_if_waiting()
         return bool(self._sender.agent.service.sessions)
+
+    @property
+    def recording(self) -> bool:
+        """Whether spans are being recorded. Ask it to skip work that only a timeline needs."""
+        if self._tripwire.armed:
+            self._tripwire.trip()
+        return self._tracer.enabled
 
     def counter(
         self,
@@ -83,13 +114,9 @@ class Runtime:
         multiplier: float = 1,
         description: str = "",
     ) -> Delta:
-        """Something that adds up. Declaring it again returns the same one."""
-        return cast(
-            Delta,
-            self._declare(
-                Declaration(category, name, description, units, multiplier, absolute=False)
-            ),
-        )
+        """Declares a counter that adds up. Declaring it again returns the same one."""
+        declaration = Declaration(category, name, description, units, multiplier, absolute=False)
+        return cast(Delta, self._declare(declaration))
 
     def gauge(
         self,
@@ -100,32 +127,76 @@ class Runtime:
         multiplier: float = 1,
         description: str = "",
     ) -> Gauge:
-        """Something that has a level. Declaring it again returns the same one."""
-        return cast(
-            Gauge,
-            self._declare(
-                Declaration(category, name, description, units, multiplier, absolute=True)
-            ),
-        )
+        """Declares a counter that has a level. Declaring it again returns the same one."""
+        declaration = Declaration(category, name, description, units, multiplier, absolute=True)
+        return cast(Gauge, self._declare(declaration))
 
-    def span(self, name: str, instruments: Iterable[Instrument] = ()) -> Span:
-        """An outermost span is an inference of the network `name`, and an inner one an execution of a layer."""
+    def span(
+        self, name: str, instruments: Iterable[Instrument] = (), **attributes: AttributeValue
+    ) -> Span:
+        """Times a `with` block, or each call of the function that it decorates.
+
+        An outermost span is an inference of the network `name`, and an inner one an execution of a
+        layer. An attribute is a whole number, a `timedelta` or a string.
+        """
         if not isinstance(name, str):
-            raise TypeError(f"a span's name must be a string, not {type(name).__name__}")
+            check_text("a span's name", name)
         if instruments:
-            return MeasuredSpan(self._tracer, name, instruments)
-        span = Span()  # with no `__init__`, which would be a fifth of a span's cost
-        span._tracer, span._name, span._end = self._tracer, name, None
+            return MeasuredSpan(self._tracer, name, checked(attributes), instruments)
+        span = Span()
+        span._tracer = self._tracer
+        span._subject = name
+        span._attributes = checked(attributes) if attributes else None
+        span._end = None
         return span
 
+    def layer(self, name: str, *, type: str = "", backend: str = PYTHON) -> Subject:
+        """Describes a layer once, so that each `with layer.span():` is as cheap as can be.
+
+        Like any span, one with nothing around it is an inference of the network `name`.
+        """
+        check_text("a layer's name", name)
+        check_text("a layer's type", type)
+        check_text("a layer's backend", backend)
+        return Subject(self._tracer, Description(name, type, backend))
+
+    def network(self, name: str, *, type: str = "", backend: str = PYTHON) -> Subject:
+        """Like `layer`, but keeps two models of one name apart: the second is called `name #2`.
+
+        The type and the backend describe it where it runs as a layer, inside another span.
+        """
+        check_text("a network's name", name)
+        if name not in self._namesakes and len(self._namesakes) >= MAX_NAMES:
+            return self.layer(OTHER, type=type, backend=backend)
+        number = next(self._namesakes.setdefault(name, itertools.count(1)))
+        return self.layer(name if number == 1 else f"{name} #{number}", type=type, backend=backend)
+
+    def record(self, execution: Execution) -> None:
+        """Adds an execution that something else has timed, with all its layers.
+
+        It is a layer of the caller's open span if it lies within that, and otherwise an inference.
+        """
+        if not isinstance(execution, Execution):
+            raise TypeError(f"expected an Execution, not {type(execution).__name__}")
+        ahead_ns = execution.end_ns - time.monotonic_ns()
+        if ahead_ns > _CLOCK_TOLERANCE_NS:
+            raise ValueError(
+                f"{execution.name!r} ends {ahead_ns / 1e9:,.0f} s from now; "
+                "give its times on the clock of time.monotonic_ns()"
+            )
+        if self.recording:
+            tracer = self._tracer
+            parent = tracer.span_around(execution) if ahead_ns <= 0 else None
+            tracer.put(RecordedSpan(execution, parent, tracer.thread.id))
+
     def add_backend(self, context: BackendContext) -> None:
-        """Its methods are called from the runtime's thread. A forked child does not inherit it."""
+        """Samples a backend, on the runtime's thread. A forked child does not inherit it."""
         if not isinstance(context, BackendContext):
             raise TypeError(f"expected an instance of a BackendContext, not {context!r}")
         agent = self._sender.agent
         stand_in = with_callers_signals(context)
         agent.dispatch(lambda: agent.service.add(stand_in))
-        self._wake()
+        self._start_if_waiting()
 
     def close(self) -> None:
         """Sends what is left, waiting 1 s at most. Afterwards, spans and counters do nothing."""
@@ -138,7 +209,7 @@ class Runtime:
         return cell
 
     def _prepare(self, on_first_use: bool) -> None:
-        """A child may only exec, or idle until it is killed. It has then lost nothing, and no host need hear of it."""
+        """Makes this process's sender, and starts it now or on first use."""
         agent = Agent(os.getpid(), self._name, self._tracer, self.timeline, self._always_on)
         agent.recording.on_drops = self._drops.add
         self._sender = Sender(agent, self._counters, self._address, self._address_is_named)
@@ -148,20 +219,18 @@ class Runtime:
         _open[self] = None
         workers.call_at_exit(self, _close_all)
 
-    def _wake(self) -> None:
+    def _start_if_waiting(self) -> None:
         if not self._sender.started:
             self._tripwire.touch()
 
     def _note_use(self) -> None:
-        """The program records something for the first time in this process, or in this task of a pool."""
+        """Called at the first span or count in this process, or in this task of a pool."""
         sender = self._sender
         if sender.is_current_thread:
             return
         if not sender.started:
             sender.agent.recording.switch(True)  # until it is known whether a host wants it
-            with contextlib.suppress(
-                RuntimeError
-            ):  # no thread can be had now, so the next use tries again
+            with contextlib.suppress(RuntimeError):  # no thread to be had; the next use tries again
                 sender.start()
         if workers.is_starting_child():  # it may become a worker, and never be given a task
             sender.update_host(wait=False)
@@ -172,7 +241,7 @@ class Runtime:
                 sender.update_host(wait=True)
 
     def _settle(self) -> None:
-        """Delivers what a pool's task has recorded, since its worker may be killed once the result is out."""
+        """Delivers what a pool's task recorded. Its worker may die once the result is out."""
         if not self._tripwire.armed:
             self._tripwire.armed = True
             self._sender.update_host(wait=True)
@@ -182,6 +251,10 @@ class Runtime:
         self._tracer.reset()
         self._counters.reset()
         self._prepare(on_first_use=True)
+
+
+def _process_name() -> str:
+    return Path("/proc/self/comm").read_text(errors="replace").rstrip("\n")
 
 
 def _resolve(text: str | None) -> Address:

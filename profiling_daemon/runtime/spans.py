@@ -1,4 +1,19 @@
-"""Spans, as the application's threads see them: two clock readings and a place in a queue."""
+"""Spans, as the program's threads see them: two clock readings and a place in a queue.
+
+A span's cost is paid by the program, so it does as little as it can. On entry it finds its parent,
+and on exit it joins the `Tracer`'s queue. All the rest is left to the `Encoder`, in another thread.
+
+Each thread or task knows only the last span that it entered. A span that ends is merely marked so,
+and the next one skips ended spans in looking for its parent:
+
+    with span("request"):        last entered: request
+        with span("decode"):     last entered: decode, whose parent is request
+            pass
+        with span("model"):      decode has ended, so the parent is request
+
+There is no stack to unwind. So it does not matter in which task, thread or order spans end, and an
+exception in the middle of entering or leaving costs that span alone.
+"""
 
 import contextlib
 import copy
@@ -6,43 +21,66 @@ import functools
 import inspect
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from time import monotonic_ns
-from typing import Any, Self, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
-from profiling_daemon.runtime.instruments import Execution, Instrument
+from profiling_daemon.runtime.attributes import Attributes, AttributeValue, checked
+from profiling_daemon.runtime.execution import Execution
+from profiling_daemon.runtime.instruments import Instrument
 from profiling_daemon.runtime.interrupts import catches_everywhere
 from profiling_daemon.runtime.native import thread
 from profiling_daemon.runtime.tripwire import Tripwire
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+PYTHON = "Python"  # the backend of a layer that names no other
 _UNTIMED = -1  # the end of a span that nobody listened to, or that was abandoned
 
 
-class _ThisThread(thread._local):
-    def __init__(self) -> None:
-        self.id = thread.get_native_id()
+class Description(NamedTuple):
+    """What a span is an execution of. An inference uses only the name."""
+
+    name: str
+    type: str = ""
+    backend: str = PYTHON
+
+
+# Where the encoder has put a span whose start it has sent: its GUID, that of its inference, its
+# network's name, and whether it is a layer. A named tuple would add a fifth to the encoder's cost.
+Place = tuple[int, int, str, bool]
 
 
 class Span:
-    """Made by `Runtime.span`. Use it in one `with` statement, or as a decorator.
+    """Times a block of code. Use it in one `with` statement, or as a decorator.
 
-    A span that ends is only marked so, and the next one skips it in looking for its parent. So it does not matter in
-    which task, thread or order spans end. An exception in the middle of entering or leaving costs that span alone.
+    `Runtime.span` and `Subject.span` make it. They fill it in themselves, since an `__init__` would
+    be a fifth of a span's cost.
     """
 
-    __slots__ = ("_end", "_name", "_outlived", "_parent", "_sent", "_start", "_thread", "_tracer")
+    __slots__ = (
+        "_attributes",
+        "_end",
+        "_outlived",
+        "_parent",
+        "_sent",
+        "_start",
+        "_subject",
+        "_thread",
+        "_tracer",
+    )
+    # Set when it is made.
     _tracer: "Tracer"
-    _name: str
+    _subject: str | Description  # a bare name saves making a description
+    _attributes: Attributes | None  # replaced and never changed, so spans may share it
     _end: int | None  # None before it is entered, and 0 while it is open
+    # Set when it is entered.
     _parent: "Span | None"
-    _outlived: bool  # it ended after its parent, and `_parent` now only leads later spans to theirs
-    _start: int  # 0 if nobody listened
+    _start: int  # 0 if nobody listened, and the rest is then not needed
     _thread: int
-    _sent: (
-        tuple[int, int, str] | None
-    )  # the encoder's: its GUID, that of its inference, and its network's name
+    _outlived: bool  # it ended after its parent, and `_parent` only leads later spans to theirs
+    _sent: Place | None
 
     @catches_everywhere
     def __enter__(self) -> Self:
@@ -54,7 +92,7 @@ class Span:
             tracer = self._tracer
             if tracer.tripwire.armed:
                 tracer.tripwire.trip()
-            parent = tracer.current.get()
+            parent = tracer.last_entered.get()
             while parent is not None and parent._end:
                 parent = parent._parent
             self._parent = parent
@@ -62,7 +100,7 @@ class Span:
             self._sent = None
             self._start = 0
             self._end = 0
-            tracer.current.set(self)  # only now that it is whole may other spans find it
+            tracer.last_entered.set(self)  # only now that it is whole may other spans find it
             if tracer.enabled:
                 self._thread = tracer.thread.id
                 self._start = monotonic_ns()
@@ -80,21 +118,28 @@ class Span:
             self._end = end
             if self._start:
                 tracer = self._tracer
-                if (
-                    tracer.enabled and len(tracer.queue) < tracer.capacity
-                ):  # what `put` would do, without the call
-                    tracer.queue.append(self)
+                if tracer.enabled and len(tracer.queue) < tracer.capacity:
+                    tracer.queue.append(self)  # what `put` would do, without the call
                 else:
                     tracer.put(self)
             return
         except BaseException:
-            __class__._abandon(self)  # type: ignore[name-defined]  # a free variable, for `catches_everywhere`
+            # `__class__` is the free variable that `catches_everywhere` needs.
+            __class__._abandon(self)  # type: ignore[name-defined]
             raise
 
+    def set(self, /, **attributes: AttributeValue) -> None:
+        """Adds or replaces attributes, at any time before the span ends. None removes one."""
+        if self._end:
+            raise RuntimeError("this span has ended; set its attributes inside the `with` block")
+        self._attributes = checked(attributes, self._attributes)
+
     def __call__(self, function: F) -> F:
+        """Decorates a function or a coroutine function, so that each call is a span like this."""
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(
-                "a span around a generator would time its consumer too; put a `with` block inside it"
+                "a span around a generator would time its consumer too; "
+                "put a `with` block inside it"
             )
         fresh = self._fresh
 
@@ -105,7 +150,7 @@ class Span:
                 with span:
                     return await function(*args, **kwargs)
             except BaseException:
-                span._abandon()  # it may have come between the block and `__exit__`
+                span._abandon()  # the exception may have come between the block and `__exit__`
                 raise
 
         @functools.wraps(function)
@@ -121,31 +166,47 @@ class Span:
         return cast(F, awaiting if inspect.iscoroutinefunction(function) else calling)
 
     def _fresh(self) -> "Span":
+        """A copy that has not been entered."""
         span = Span()
-        span._tracer, span._name, span._end = self._tracer, self._name, None
+        span._tracer = self._tracer
+        span._subject = self._subject
+        span._attributes = self._attributes
+        span._end = None
         return span
 
     def _abandon(self) -> None:
-        """Left open, it would adopt every later span."""
+        """Ends it without a record. Left open, it would adopt every later span."""
         if self._end == 0:
             self._end = _UNTIMED
 
     def _leave_parent(self) -> None:
-        """Lets go of the ended spans around it, or tasks that each start the next would keep them all."""
+        """Lets go of the ended spans around it. Tasks that each start the next would keep all."""
         self._outlived = True
         while self._parent is not None and self._parent._end:
             self._parent = self._parent._parent
 
 
 class MeasuredSpan(Span):
-    """Its instruments start before its clock does and stop after, so that their own work is not timed."""
+    """A span with instruments.
+
+    They start before its clock does and stop after it, so that their own work is not timed.
+    """
 
     __slots__ = ("_instruments", "_measurements", "_running")
 
-    def __init__(self, tracer: "Tracer", name: str, instruments: Iterable[Instrument]) -> None:
-        self._tracer, self._name, self._end = tracer, name, None
+    def __init__(
+        self,
+        tracer: "Tracer",
+        subject: str | Description,
+        attributes: Attributes | None,
+        instruments: Iterable[Instrument],
+    ) -> None:
+        self._tracer = tracer
+        self._subject = subject
+        self._attributes = attributes
+        self._end = None
         self._instruments = list(instruments)
-        self._measurements: list[tuple[str, int]] = []
+        self._measurements: list[tuple[str, int]] = []  # names and nanoseconds
         self._running = contextlib.ExitStack()
         for instrument in self._instruments:
             if not isinstance(instrument, Instrument):
@@ -179,29 +240,105 @@ class MeasuredSpan(Span):
         self._running.close()
 
     def _stop_and_queue(self) -> None:
-        instruments, self._instruments = self._instruments, []
+        instruments = self._instruments
+        self._instruments = []  # the queue should not keep them alive
         try:
             self._running.close()
-            for instrument in instruments if self._tracer.enabled else ():
-                self._measurements += [
-                    (f"{instrument.name}/{m.name}", m.nanoseconds)
-                    for m in instrument.measurements()
-                ]
-                for inference in instrument._inferences():
-                    self._tracer.put(inference)
+            if self._tracer.enabled:
+                for instrument in instruments:
+                    self._collect(instrument)
         finally:
             if self._start:
                 self._tracer.put(self)
 
+    def _collect(self, instrument: Instrument) -> None:
+        self._measurements += [
+            (f"{instrument.name}/{measurement.name}", measurement.nanoseconds)
+            for measurement in instrument.measurements()
+        ]
+        for inference in instrument._inferences():
+            self._tracer.put(RecordedSpan(inference, None, self._tracer.thread.id))
+
     def _fresh(self) -> Span:
-        return MeasuredSpan(self._tracer, self._name, map(copy.copy, self._instruments))
+        instruments = map(copy.copy, self._instruments)
+        return MeasuredSpan(self._tracer, self._subject, self._attributes, instruments)
 
 
-Item = Span | Execution | bytes  # bytes are records from a `TimelineWriter`
+class RecordedSpan(Span):
+    """An `Execution`, with all its layers, in the form of one span that has ended."""
+
+    __slots__ = ("execution",)
+
+    def __init__(self, execution: Execution, parent: Span | None, default_thread: int) -> None:
+        self.execution = execution
+        _fill_in(self, execution, parent, default_thread)
+
+    def unfold(self) -> Iterator[Span]:
+        """A span for each execution inside it, in the order of ending. It does not recurse."""
+        path: list[tuple[Span, Iterator[Execution]]] = [(self, iter(self.execution.layers))]
+        while path:
+            span, remaining = path[-1]
+            execution = next(remaining, None)
+            if execution is not None:
+                inner = Span()
+                _fill_in(inner, execution, span, span._thread)
+                path.append((inner, iter(execution.layers)))
+            else:
+                path.pop()
+                if span is not self:
+                    yield span
+
+
+def _fill_in(span: Span, execution: Execution, parent: Span | None, default_thread: int) -> None:
+    span._subject = Description(execution.name, execution.type, execution.backend)
+    span._attributes = cast(Attributes, execution.attributes)
+    span._parent = parent
+    span._start = execution.start_ns
+    span._end = execution.end_ns
+    span._thread = execution.thread or default_thread
+    span._outlived = False
+    span._sent = None
+
+
+class Subject:
+    """A layer or a network that is timed again and again. See `Runtime.layer`."""
+
+    __slots__ = ("_description", "_tracer")
+
+    def __init__(self, tracer: "Tracer", description: Description) -> None:
+        self._tracer = tracer
+        self._description = description
+
+    @property
+    def name(self) -> str:
+        """What reports call it."""
+        return self._description.name
+
+    def span(self) -> Span:
+        """A span for one execution of it. `Span.set` gives that attributes."""
+        span = Span()
+        span._tracer = self._tracer
+        span._subject = self._description
+        span._attributes = None
+        span._end = None
+        return span
+
+
+Item = Span | bytes  # bytes are records from a `TimelineWriter`
+
+
+def count_spans(item: Item) -> int:
+    """How many spans are lost with an item."""
+    return item.execution._count if type(item) is RecordedSpan else 1
+
+
+class _ThisThread(thread._local):
+    def __init__(self) -> None:
+        self.id = thread.get_native_id()
 
 
 class Tracer:
-    """The queue between the application's threads and the one that sends. It takes no lock, so nothing waits on it."""
+    """The queue from the program's threads to the one that sends. It has no lock to wait for."""
 
     def __init__(self, capacity: int) -> None:
         self.enabled = False
@@ -211,41 +348,47 @@ class Tracer:
 
     def reset(self) -> None:
         """Forgets the spans of the process that forked this one."""
-        self.since = monotonic_ns()
-        self.current: ContextVar[Span | None] = ContextVar("span", default=None)
+        self.since = monotonic_ns()  # a span that began earlier is that process's to report
+        self.last_entered: ContextVar[Span | None] = ContextVar("span", default=None)
         self.thread = _ThisThread()
         self.queue: deque[Item] = deque()
         self._drops = itertools.count()  # which, unlike `+=`, is atomic
         self._drops_read = 0
 
+    def span_around(self, execution: Execution) -> Span | None:
+        """The caller's innermost open span that began before an execution did."""
+        span = self.last_entered.get()
+        while span is not None and (span._end or span._start > execution.start_ns):
+            span = span._parent
+        return span
+
     def put(self, item: Item) -> None:
+        """Queues an item, if anyone listens. A full queue drops its oldest."""
         if self.enabled:
             self.queue.append(item)
             if len(self.queue) > self.capacity:
-                self.drop_oldest()
-
-    def drop_oldest(self) -> None:
-        try:
-            item = self.queue.popleft()
-        except IndexError:
-            return
-        self.drop(item)
-
-    def drop(self, item: Item) -> None:
-        self.count_drops(1 + len(item.layers) if isinstance(item, Execution) else 1)
+                self._drop_oldest()
 
     def drop_all(self) -> None:
-        """For when it is disabled. It is quick, since an exiting program leaves little time to say what is lost."""
+        """Empties the queue of a disabled tracer, and counts what was in it."""
         items = list(self.queue)
         self.queue.clear()
-        self.count_drops(
-            len(items) + sum(len(item.layers) for item in items if type(item) is Execution)
-        )
+        self.count_drops(sum(map(count_spans, items)))
 
     def count_drops(self, count: int) -> None:
+        """Notes spans that will never be sent."""
         next(itertools.islice(self._drops, count, count), None)  # advances it by `count`
 
     def take_drops(self) -> int:
-        """How many since the last call."""
-        before, self._drops_read = self._drops_read, next(self._drops) + 1
-        return self._drops_read - before - 1
+        """How many spans were dropped since the last call."""
+        reading = next(self._drops)
+        drops = reading - self._drops_read
+        self._drops_read = reading + 1  # reading it has advanced it too
+        return drops
+
+    def _drop_oldest(self) -> None:
+        try:
+            item = self.queue.popleft()
+        except IndexError:  # the sending thread has emptied it meanwhile
+            return
+        self.count_drops(count_spans(item))

@@ -1,13 +1,13 @@
 """An exception at any instruction of a span costs that span alone."""
 
 import contextlib
+import gc
 import itertools
 import sys
 
 import pytest
 
 from profiling_daemon import CpuTimer, WallClockTimer
-from profiling_daemon.runtime.instruments import Execution
 from tests.reports import networks
 from tests.waiting import TIMEOUT
 
@@ -23,7 +23,7 @@ def measured(runtime):
 
 
 def decorated(runtime):
-    runtime.span("hit")(int)()
+    runtime.span("hit", id="a41")(int)()
 
 
 def interrupt(program, runtime, step):
@@ -40,6 +40,7 @@ def interrupt(program, runtime, step):
 
     before = sys.gettrace()
     sys._getframe().f_trace_opcodes = True  # Python 3.12 traces no opcodes unless this comes first
+    gc.disable()  # a collection would run others' callbacks and finalizers, which swallow the exception
     sys.settrace(trace)
     try:
         program(runtime)
@@ -47,6 +48,7 @@ def interrupt(program, runtime, step):
         return error
     finally:
         sys.settrace(before)
+        gc.enable()
     return None
 
 
@@ -95,12 +97,11 @@ for number in range(300):
 
 
 def test_a_span_that_cannot_be_encoded_is_counted_as_dropped(recorded):
-    class Backwards(WallClockTimer):
-        def _inferences(self):
-            return [Execution("impossible", -2, -1, 0)]
+    class Unhashable(str):
+        __hash__ = None
 
     def program(runtime):
-        with runtime.span("first", [Backwards()]):
+        with runtime.span("first"), runtime.span(Unhashable("impossible")):
             pass
         with runtime.span("second"):
             pass

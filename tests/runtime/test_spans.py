@@ -1,13 +1,14 @@
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 
-from profiling_daemon import Runtime
+from profiling_daemon import Execution, Runtime
 from profiling_daemon.runtime import nesting
-from profiling_daemon.runtime.encoder import MAX_NAMES, OTHER
-from profiling_daemon.runtime.instruments import Execution
+from profiling_daemon.runtime.declarations import MAX_NAMES, OTHER
 from tests.reports import inference_count, layer_counts, networks, record, stop
 from tests.viewers import perfetto
 from tests.waiting import wait_until
@@ -200,5 +201,78 @@ def test_a_span_that_outlives_its_parent_is_an_inference(recorded, monkeypatch, 
 
 def test_one_name_on_two_backends_is_two_layers(recorded):
     layers = [Execution("conv", 10, 20, 7, "CPU"), Execution("conv", 20, 50, 7, "GPU")]
-    [network] = networks(recorded(lambda runtime: runtime._tracer.put(Execution("net", 5, 60, 7, layers=layers))))
+    [network] = networks(recorded(lambda runtime: runtime.record(Execution("net", 5, 60, 7, layers=layers))))
     assert {layer["backend"]: layer["total_ns"] for layer in network["layers"]} == {"CPU": 10, "GPU": 30}
+
+
+def test_a_recorded_execution_keeps_its_nesting_and_is_a_layer_of_a_span_that_it_lies_within(recorded):
+    def npu(start):
+        conv = Execution("conv", start + 20, start + 50, backend="NPU", type="Conv2d")
+        block = Execution("block", start + 10, start + 90, backend="NPU", layers=[conv])
+        return Execution("npu", start, start + 100, layers=[block], attributes={"batch": 4})
+
+    def program(runtime):
+        earlier = npu(time.monotonic_ns())
+        with runtime.span("request"):
+            runtime.record(earlier)
+            runtime.record(npu(time.monotonic_ns()))
+
+    report = recorded(program)
+    assert report["complete"]
+    assert shape(report) == {"npu": (1, {"block": 1, "conv": 1}), "request": (1, {"npu": 1, "block": 1, "conv": 1})}
+    for network in networks(report):
+        own = {layer["name"]: (layer["backend"], layer["self_ns"]) for layer in network["layers"]}
+        assert (own["block"], own["conv"]) == (("NPU", 50), ("NPU", 30))
+
+
+def test_two_networks_of_one_name_stay_apart_alone_and_inside_a_span(recorded):
+    def program(runtime):
+        for model in (runtime.network("Net"), runtime.network("Net")):
+            with model.span(), runtime.layer("fc", type="Linear").span():
+                pass
+            with runtime.span("request"), model.span():
+                pass
+
+    expected = {"Net": (1, {"fc": 1}), "Net #2": (1, {"fc": 1}), "request": (2, {"Net": 1, "Net #2": 1})}
+    assert shape(recorded(program)) == expected
+
+
+def test_recording_says_whether_a_timeline_flows(daemon, processes):
+    with Runtime() as runtime:
+        wait_until(lambda: runtime.connected)
+        assert not runtime.recording
+        recorder = record(processes, "--timeline")
+        wait_until(lambda: runtime.recording)
+        stop(recorder)
+        wait_until(lambda: not runtime.recording)
+
+
+def set_too_late(runtime):
+    with runtime.span("request") as span:
+        pass
+    span.set(cache="miss")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda r: r.span("a", score=0.5), TypeError, "'score' must be a whole number, a timedelta or a string"),
+        (lambda r: r.span("a", id=2**63), ValueError, "'id' does not fit in 64 bits"),
+        (lambda r: r.span("a", wait=timedelta(-1)), ValueError, "'wait' must be a time from 0"),
+        (lambda r: r.span("a", **dict.fromkeys(map(str, range(32)), 1)).set(more=1), ValueError, "32 attributes"),
+        (set_too_late, RuntimeError, "has ended"),
+        (lambda r: r.layer("a", type=int), TypeError, "type must be a string"),
+        (lambda r: r.network(None), TypeError, "name must be a string"),
+        (lambda r: r.record("a"), TypeError, "expected an Execution"),
+        (lambda r: r.record(Execution("a", time.time_ns(), time.time_ns())), ValueError, "time.monotonic_ns"),
+        (lambda _: Execution("a", 1.5, 2), TypeError, "start_ns of 'a' must be a whole number"),
+        (lambda _: Execution("a", 5, 4), ValueError, "end_ns of 'a' must be at least 5"),
+        (lambda _: Execution("a", 1, 2, backend=None), TypeError, "backend must be a string"),
+        (lambda _: Execution("a", 1, 2, attributes={1: 1}), TypeError, "name must be a string"),
+        (lambda _: Execution("a", 1, 2, layers=["b"]), TypeError, "must be an Execution"),
+        (lambda _: Execution("a", 1, 2, layers=[Execution("b", 1, 3)]), ValueError, "'b' .* does not lie within 'a'"),
+    ],
+)
+def test_bad_input_raises_at_the_call_though_nobody_listens(tmp_path, call, error, words):
+    with Runtime(f"unix:{tmp_path}/nobody") as runtime, pytest.raises(error, match=words):
+        call(runtime)
