@@ -278,6 +278,7 @@ class Lifecycle:
 
         If we activate while still listening, we ask for a second directory just before: a *probe*.
         Commands are answered in order, so records that precede the answer are not our doing.
+        Until that is settled, a timeline that no client wants any more is left on.
         """
         precede_probe = self._probing and self._directories == 1
         self._probing = False
@@ -290,9 +291,8 @@ class Lifecycle:
         self._proposal = None
         self._unsent_greeting = []
         self._selection = proposal.selection
-        if proposal.probes:
-            self._probing = True
         if proposal.switch:
+            self._probing = proposal.probes
             self._switch(proposal.switch)
 
     def _switch(self, switch: _Switch) -> None:
@@ -315,7 +315,10 @@ class Lifecycle:
             return False
         if self.timeline is Timeline.APPLICATION:
             return True
-        return self._is_serving and (self._timeline_wanted or _Timer.LINGERING in self._timers)
+        if not self._is_serving:
+            return False
+        may_be_applications = self._probing and self.is_listening
+        return self._timeline_wanted or may_be_applications or _Timer.LINGERING in self._timers
 
     @property
     def _counters_are_suspended(self) -> bool:
