@@ -7,6 +7,7 @@ import pytest
 import protocol as p
 from profiling_daemon import ProfilingError
 from profiling_daemon.daemon.runtimes.shares import Supply
+from protocol import extension as x
 from protocol.timeline import STATIC, pack_records
 from tests.peers import directory
 from tests.processes import cli_json, require
@@ -95,6 +96,8 @@ def test_one_user_cannot_take_all_memory_for_names(serve, fake_as, raw):
     for runtime in greedy:
         runtime.send(loop.directory, loop.structure, names)
         client.sync()
+        # Names cost more once they are decoded, which is put off until a client needs them.
+        raw(x.FollowTimelines()).sync()
     held = [runtime for runtime in cli_json("status")["runtimes"] if runtime["state"] == "held"]
     assert 4 <= len(held) < 8
     assert all("share of bytes of limits.runtime_memory" in runtime["reason"] for runtime in held)
