@@ -11,11 +11,7 @@ from profiling_daemon.address import ARMNN_ADDRESS
 from profiling_daemon.backends.host import HostContext
 from profiling_daemon.backends.sensors import SensorContext
 from profiling_daemon.daemon import keeper, logs, systemd
-from profiling_daemon.daemon.clients.listeners import (
-    accept_clients,
-    check_addresses,
-    open_listeners,
-)
+from profiling_daemon.daemon.clients.listeners import check_addresses, open_listeners
 from profiling_daemon.daemon.collector import Collector
 from profiling_daemon.daemon.config import Config
 from profiling_daemon.daemon.hub import Hub
@@ -60,13 +56,13 @@ async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -
 
     def on_change() -> None:
         nonlocal last_status
-        status = f"STATUS=runtimes: {len(hub.sources)}, clients: {len(hub.clients)}"
+        status = f"STATUS=runtimes: {len(hub.runtimes.sources)}, clients: {len(hub.clients)}"
         if status != last_status:
             last_status = status
             notifier.send(status)
         if idle_deadline and hub.clients:
             idle_deadline.cancel()
-        elif idle_deadline and idle_deadline.cancelled():
+        elif idle_deadline and idle_deadline.cancelled():  # it had clients, and the last has left
             stop.set()
 
     hub = Hub(config, log_limit, on_change)
@@ -76,7 +72,7 @@ async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -
     with contextlib.ExitStack() as stack:
         listeners = open_listeners(config, stack, keeper.listen)
         collector = Collector(
-            is_harmless=lambda: not any(source.info.timeline for source in hub.sources),
+            is_harmless=lambda: not any(source.info.timeline for source in hub.runtimes.sources),
             departed_bytes=lambda: hub.clients.flight_recorder.departed_bytes,
         )
         stack.enter_context(lookout.on_duty(after_turn=collector.collect_if_due))
@@ -84,9 +80,7 @@ async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -
         for name, target in plugins.items():
             hub.runtimes.start_plugin(name, target)
         hub.keeper.receive()
-        accepting = [
-            loop.create_task(accept_clients(hub.clients.shared, listener)) for listener in listeners
-        ]
+        accepting = [loop.create_task(hub.accept_clients(listener)) for listener in listeners]
         log.info(
             "listening",
             clients=[str(listener.address) for listener in listeners],
@@ -107,6 +101,7 @@ async def serve(config: Config, stop: asyncio.Event, until_idle: bool = False) -
 
 
 async def _stop(hub: Hub) -> None:
+    """Stops runtimes first, so that clients are sent their last data."""
     hub.runtimes.stop()
     clients = list(hub.clients)
     for client in clients:

@@ -60,8 +60,6 @@ class TimelineSource:
         """Whether the next packets are likely to go on with a structure that has begun."""
         return self._sifter.expects_structure
 
-    expected = expects_structure
-
     def detach(self) -> None:
         """Lets go of a runtime that has left. The source lives on in the flight recorder."""
         self._on_malformed = None

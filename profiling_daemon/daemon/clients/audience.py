@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 
-from profiling_daemon.daemon.clients.connection import ClientConnection, Daemon, Shared
+from profiling_daemon.daemon.clients.connection import ClientConnection, Shared
 from profiling_daemon.daemon.clients.flight_recorder import FlightRecorder
 from profiling_daemon.daemon.config import Limits
 from profiling_daemon.daemon.lineage import Lineage
@@ -16,11 +16,16 @@ _MAX_PROCESS_NAME = 128
 
 
 class Audience:
-    """`new_runtime_id` gives an id to a gap whose runtime the client will never be shown."""
+    """`new_runtime_id` gives an id to a gap whose runtime the client will never be shown.
 
-    def __init__(self, limits: Limits, daemon: Daemon, new_runtime_id: Callable[[], int]) -> None:
+    `on_change` is called when a runtime or a client comes or goes.
+    """
+
+    def __init__(
+        self, limits: Limits, new_runtime_id: Callable[[], int], on_change: Callable[[], None]
+    ) -> None:
         self.flight_recorder = FlightRecorder(limits.flight_recorder)
-        self.shared = Shared(limits, daemon, self.flight_recorder, self._flush_soon)
+        self.shared = Shared(limits, self.flight_recorder, self._flush_soon, on_change)
         self._clients = self.shared.clients
         self._new_runtime_id = new_runtime_id
         self._unflushed: dict[ClientConnection, None] = {}
@@ -33,7 +38,7 @@ class Audience:
         return len(self._clients)
 
     def totals(self) -> dict[str, int]:
-        """What was dropped or not understood, for present and past clients together."""
+        """Adds up what was dropped or not understood, for present and past clients."""
         totals = self.shared.totals.copy()
         for client in self._clients:
             totals.update(client.dropped())
@@ -43,14 +48,14 @@ class Audience:
         """Tells of a runtime that has come, or whose description has changed."""
         for client in self._seeing(source):
             client.tell(source.info)
-        self.shared.daemon.on_change()
+        self.shared.on_change()
 
     def depart(self, source: TimelineSource) -> None:
         """Tells of a runtime that has left."""
         self.flight_recorder.add_departure(source)
         for client in self._seeing(source):
             client.tell(x.RuntimeLeft(source.info.id))
-        self.shared.daemon.on_change()
+        self.shared.on_change()
 
     def relay(self, source: TimelineSource, data: bytes, packets: int) -> None:
         """Passes on whole timeline packets, undecoded."""

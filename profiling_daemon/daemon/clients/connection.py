@@ -14,19 +14,19 @@ Nothing is written straight to the socket once it is attached. Packets wait in i
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from profiling_daemon import __version__
 from profiling_daemon.daemon.clients.flight_recorder import FlightRecorder
 from profiling_daemon.daemon.clients.outbox import Outbox
+from profiling_daemon.daemon.clients.surroundings import Surroundings
 from profiling_daemon.daemon.config import Limits
 from profiling_daemon.daemon.lineage import local_scope
 from profiling_daemon.daemon.logs import log
 from profiling_daemon.daemon.lookout import lookout
 from profiling_daemon.daemon.source import TimelineSource
-from profiling_daemon.service.service import ProfilingService
 from profiling_daemon.service.session import Session
 from protocol import extension as x
 from protocol import packets as p
@@ -55,43 +55,14 @@ _EXTENDED_COMMANDS = (
 )
 
 
-class Daemon(Protocol):
-    """All that clients need from the rest of the daemon."""
-
-    service: ProfilingService
-    on_change: Callable[[], None]  # to be called when a runtime or a client comes or goes
-
-    @property
-    def sources(self) -> Iterable[TimelineSource]:
-        """The runtimes that are being profiled."""
-
-    def clock(self) -> x.Clock:
-        """The time now."""
-
-    def new_runtime_id(self) -> int:
-        """An id that no runtime has had."""
-
-    def status(self) -> dict[str, Any]:
-        """What `profiling-daemon status` shows."""
-
-    def timeline_refusals(self) -> Iterable[tuple[TimelineSource, x.Refusal]]:
-        """The timelines that are off for good, and why."""
-
-    def catch_up(self) -> None:
-        """Passes on everything that runtimes have sent so far."""
-
-    def await_newcomers(self, done: Callable[[bool], None]) -> None:
-        """Calls `done(True)` once all who have connected are known, or else `done(False)`."""
-
-
 @dataclass(slots=True)
 class Shared:
     """What all clients' connections have in common."""
 
     limits: Limits
-    daemon: Daemon
     flight_recorder: FlightRecorder
     flush_soon: Callable[["ClientConnection"], None]
+    on_change: Callable[[], None]  # to be called when a runtime or a client comes or goes
     clients: dict["ClientConnection", None] = field(default_factory=dict)
     totals: Counter[str] = field(
         default_factory=lambda: Counter(dropped_bytes=0, dropped_packets=0)
@@ -104,12 +75,14 @@ class ClientConnection(asyncio.Protocol):
     A remote client has a `pid` of 0, and no `uid`.
     """
 
-    def __init__(self, shared: Shared, peer: str, pid: int, uid: int | None) -> None:
+    def __init__(
+        self, shared: Shared, surroundings: Surroundings, peer: str, pid: int, uid: int | None
+    ) -> None:
         self.outbox = Outbox(shared.limits.client_queue)
         self.follows_timelines = False
         self.uid = uid
         self._shared = shared
-        self._daemon = shared.daemon
+        self._surroundings = surroundings
         self._limits = shared.limits
         self._loop = asyncio.get_running_loop()
         self._peer = peer
@@ -287,7 +260,7 @@ class ClientConnection(asyncio.Protocol):
         self._session = None
         self._shared.clients.pop(self, None)
         self._shared.totals.update(self.dropped())
-        self._daemon.on_change()
+        self._shared.on_change()
         if session:
             session.close()
             log.debug("client left", client=self._peer)
@@ -322,13 +295,14 @@ class ClientConnection(asyncio.Protocol):
         self._deadline.cancel()
         if self._extended:
             self._greet()
-        self._session = self._daemon.service.attach(self, self.sees if self._scope.pid else None)
+        owner_filter = self.sees if self._scope.pid else None
+        self._session = self._surroundings.service.attach(self, owner_filter)
         self._session.extended = self._extended
         log.debug("client connected", client=self._peer)
 
     def _greet(self) -> None:
-        self.write(encode(self._daemon.clock()))
-        for source in self._daemon.sources:
+        self.write(encode(self._surroundings.instance.clock()))
+        for source in self._surroundings.runtimes.sources:
             if self.sees(source):
                 self.write(encode(source.info))
 
@@ -340,14 +314,14 @@ class ClientConnection(asyncio.Protocol):
                 self._follow_timelines()
                 session.handle(packet)
             case x.StatusRequest():
-                self.tell(x.Status(self._daemon.status()))
+                self.tell(x.Status(self._surroundings.status()))
             case x.SyncRequest() if self._scope.pid:
                 # Its program may have come and gone before the keeper could hand it over.
-                self._daemon.await_newcomers(self._answer_sync)
+                self._surroundings.keeper.catch_up(self._answer_sync)
             case x.SyncRequest():
                 self._answer_sync()
             case x.ReplayRequest(duration_ns) if self.ready:
-                self._daemon.catch_up()
+                self._surroundings.read_runtimes()
                 self._shared.flight_recorder.replay(self.outbox, duration_ns, self.sees)
             case x.ReplayRequest():
                 self.dismiss("it asked for a replay before reading what it had been sent")
@@ -357,12 +331,12 @@ class ClientConnection(asyncio.Protocol):
     def _answer_sync(self, knows_all_runtimes: bool = True) -> None:
         """Sends everything up to now, and then the clock, which marks the end of it."""
         lookout.watch()
-        self._daemon.catch_up()
+        self._surroundings.read_runtimes()
         if not knows_all_runtimes:
-            self.tell(x.Gap(self._daemon.new_runtime_id(), _KEEPER_SILENT))
+            self.tell(x.Gap(self._surroundings.instance.new_runtime_id(), _KEEPER_SILENT))
         if self._session:
             self._session.flush(force=True)
-        self.tell(self._daemon.clock())
+        self.tell(self._surroundings.instance.clock())
 
     def _follow_counters(self, session: Session, request: x.FollowCounters) -> None:
         if sum(len(pattern) + 1 for pattern in request.patterns) > _MAX_PATTERNS_SIZE:
@@ -374,10 +348,10 @@ class ClientConnection(asyncio.Protocol):
         if self.follows_timelines:
             return
         self.follows_timelines = True
-        for source in self._daemon.sources:
+        for source in self._surroundings.runtimes.sources:
             if self.sees(source):
                 self.outbox.put_structure(source)
-        for source, refusal in self._daemon.timeline_refusals():
+        for source, refusal in self._surroundings.runtimes.timeline_refusals():
             if self.sees(source):
                 self.tell(refusal)
 

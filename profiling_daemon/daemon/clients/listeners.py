@@ -14,6 +14,7 @@ from pathlib import Path
 from profiling_daemon.address import Address, user_address
 from profiling_daemon.daemon import systemd
 from profiling_daemon.daemon.clients.connection import ClientConnection, Shared
+from profiling_daemon.daemon.clients.surroundings import Surroundings
 from profiling_daemon.daemon.config import Config
 from profiling_daemon.daemon.logs import log
 from profiling_daemon.daemon.peer import credentials
@@ -137,7 +138,7 @@ def _require_loopback(address: Address, host: str) -> None:
         )
 
 
-async def accept_clients(shared: Shared, listener: Listener) -> None:
+async def accept_clients(listener: Listener, shared: Shared, surroundings: Surroundings) -> None:
     """Makes a `ClientConnection` of everyone who connects, until it is cancelled."""
     loop = asyncio.get_running_loop()
     handshakes: dict[asyncio.Task[None], None] = {}
@@ -154,14 +155,18 @@ async def accept_clients(shared: Shared, listener: Listener) -> None:
             oldest = next(iter(handshakes))
             del handshakes[oldest]
             oldest.cancel()
-        task = loop.create_task(_welcome(shared, listener, sock, peer))
+        task = loop.create_task(_welcome(shared, surroundings, listener, sock, peer))
         handshakes[task] = None
         task.add_done_callback(lambda done: handshakes.pop(done, None))
         await asyncio.sleep(0)
 
 
 async def _welcome(
-    shared: Shared, listener: Listener, sock: socket.socket, peer: tuple[str, int]
+    shared: Shared,
+    surroundings: Surroundings,
+    listener: Listener,
+    sock: socket.socket,
+    peer: tuple[str, int],
 ) -> None:
     pid = 0
     uid = None
@@ -174,7 +179,7 @@ async def _welcome(
         keep_alive(sock)
     try:
         await asyncio.get_running_loop().connect_accepted_socket(
-            lambda: ClientConnection(shared, name, pid, uid),
+            lambda: ClientConnection(shared, surroundings, name, pid, uid),
             sock,
             ssl=listener.tls,
             ssl_handshake_timeout=shared.limits.handshake_time if listener.tls else None,
@@ -184,4 +189,4 @@ async def _welcome(
             "refused a client", client=name, cause=str(error) or "it hung up during the handshake"
         )
     else:
-        shared.daemon.on_change()
+        shared.on_change()

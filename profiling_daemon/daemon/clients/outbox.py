@@ -23,7 +23,7 @@ _ITEM_SIZE = 128  # what an item costs in memory beside its bytes
 
 
 @dataclass(slots=True)
-class _Timeline:
+class _QueuedTimeline:
     source: TimelineSource
     data: bytes
     packets: int = 0  # counted only if it may be dropped
@@ -32,7 +32,7 @@ class _Timeline:
 
 
 @dataclass(slots=True)
-class _Loss:
+class _PendingGap:
     """A gap that has yet to be sent. Until then, later losses of its kind are added to it."""
 
     source: TimelineSource
@@ -42,7 +42,7 @@ class _Loss:
     packets: int = 0
 
 
-_Item = bytearray | _Timeline | _Loss
+_Item = bytearray | _QueuedTimeline | _PendingGap
 
 
 class Outbox:
@@ -56,7 +56,7 @@ class Outbox:
         self._limit = timeline_limit
         self._older: deque[_Item] = deque()  # nothing here may be dropped
         self._newer: deque[_Item] = deque()
-        self._losses: dict[tuple[TimelineSource, str], _Loss] = {}
+        self._losses: dict[tuple[TimelineSource, str], _PendingGap] = {}
         self._announced: Source | None = None  # the last that was sent
         # For each runtime, a hash of the structure that followed its last gap.
         self._restated: WeakKeyDictionary[TimelineSource, int] = WeakKeyDictionary()
@@ -73,7 +73,7 @@ class Outbox:
 
     def put_lasting(self, source: TimelineSource, data: bytes, remembered: bool) -> None:
         """Queues timeline packets that are never dropped."""
-        self._newer.append(_Timeline(source, data, remembered=remembered))
+        self._newer.append(_QueuedTimeline(source, data, remembered=remembered))
         self.lasting_bytes += len(data) + _ITEM_SIZE
 
     def put_structure(self, source: TimelineSource) -> None:
@@ -83,11 +83,11 @@ class Outbox:
 
     def put_timeline(self, source: TimelineSource, data: bytes, packets: int) -> None:
         """Queues timeline packets, and drops the oldest if there are then too many."""
-        self._newer.append(_Timeline(source, data, packets, droppable=True))
+        self._newer.append(_QueuedTimeline(source, data, packets, droppable=True))
         self.timeline_bytes += len(data) + _ITEM_SIZE
         while self.timeline_bytes > self._limit:
             item = self._newer.popleft()
-            if isinstance(item, _Timeline) and item.droppable:
+            if isinstance(item, _QueuedTimeline) and item.droppable:
                 self.timeline_bytes -= len(item.data) + _ITEM_SIZE
                 self.dropped_bytes += len(item.data)
                 self.dropped_packets += item.packets
@@ -108,7 +108,7 @@ class Outbox:
             if isinstance(item, bytearray):
                 self.lasting_bytes -= len(item) + _ITEM_SIZE
                 parts.append(bytes(item))
-            elif isinstance(item, _Timeline):
+            elif isinstance(item, _QueuedTimeline):
                 if item.droppable:
                     self.timeline_bytes -= len(item.data) + _ITEM_SIZE
                 else:
@@ -125,14 +125,14 @@ class Outbox:
     ) -> None:
         loss = self._losses.get((source, cause))
         if loss is None:
-            loss = _Loss(source, cause, weight=_ITEM_SIZE + source.structure.size)
+            loss = _PendingGap(source, cause, weight=_ITEM_SIZE + source.structure.size)
             self._losses[source, cause] = loss
             self.lasting_bytes += loss.weight
             queue.append(loss)
         loss.bytes += size
         loss.packets += packets
 
-    def _report_loss(self, parts: list[bytes], loss: _Loss) -> None:
+    def _report_loss(self, parts: list[bytes], loss: _PendingGap) -> None:
         """Sends a gap. Structure may have been dropped too, so that follows if it has changed."""
         source = loss.source
         del self._losses[source, loss.cause]
@@ -145,7 +145,7 @@ class Outbox:
         if self._restated.get(source) != version:
             self._restated[source] = version
             for piece in reversed(pieces):
-                self._older.appendleft(_Timeline(source, piece, remembered=True))
+                self._older.appendleft(_QueuedTimeline(source, piece, remembered=True))
                 self.lasting_bytes += len(piece) + _ITEM_SIZE
 
     def _announce_source(
