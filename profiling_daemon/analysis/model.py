@@ -263,6 +263,7 @@ class Topic(Enum):
     UNNAMED_LAYERS = auto()
     LATE_START = auto()  # no news if the runtime is older than the capture
     HIDDEN_LOSSES = auto()
+    DROPPED_ATTRIBUTES = auto()
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import protocol as p
-from profiling_daemon.analysis.model import Attribute, Executions, Layer, Loss, ValueType
+from profiling_daemon.analysis.model import Attribute, Executions, Layer, Loss, RuntimeEnd, Topic, ValueType
+from profiling_daemon.analysis.pipe import attributes as waiting_attributes
 from profiling_daemon.analysis.pipe.missing_guids import MissingRanges, SharedNumbering
 from profiling_daemon.analysis.pipe.reader import PipeReader
 from profiling_daemon.client.stream import Decoder
@@ -189,6 +190,32 @@ def test_an_attributes_name_outlasts_the_labels_that_a_live_reader_forgets():
     script.run(Span("net", 3, 4, attributes={"number:tokens": 2}))
     found = attributes_by_execution(batches([*chunks, script.take()], live=True))
     assert list(found.values()) == [{Attribute("tokens", ValueType.NUMBER): tokens} for tokens in (1, 2)]
+
+
+def notes_after(chunks):
+    reader, decoder = PipeReader(), Decoder()
+    for chunk in chunks:
+        for event in decoder.feed(chunk):
+            list(reader.feed(event))
+        list(reader.catch_up(0))
+    [end] = [finding for finding in reader.read([]) if isinstance(finding, RuntimeEnd)]
+    return {note.topic: note.text for note in end.notes}
+
+
+def test_attributes_that_wait_past_the_limit_are_counted(monkeypatch):
+    monkeypatch.setattr(waiting_attributes, "_MAX_WAITING", 2)
+    script = Script()
+    script.run(Span("net", 1, 2, attributes={f"number:{name}": 1 for name in "abcdef"}))
+    chunks = [opening(script), *map(packet, script.pieces)]
+    assert notes_after(chunks)[Topic.DROPPED_ATTRIBUTES].endswith(": 3 in all.")
+
+
+def test_an_attribute_whose_name_was_lost_is_counted():
+    script = Script()
+    script.run(Span("net", 1, 2, attributes={"number:tokens": 1}))
+    script.texts = [text for text in script.texts if b"number:tokens" not in text]
+    notes = notes_after([opening(script), packet(*script.pieces)])
+    assert notes[Topic.DROPPED_ATTRIBUTES].endswith(": 1 in all.")
 
 
 @given(st.lists(st.integers(0, 3), max_size=200), st.data())

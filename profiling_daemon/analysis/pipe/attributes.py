@@ -56,6 +56,7 @@ class WaitingAttributes:
         self._declarations = declarations
         self._values = _Values.empty()
         self._attributes: dict[int, Attribute] = {}  # by label
+        self.dropped = 0  # values that waited past the limits, or whose name never came
 
     @property
     def labels(self) -> list[int]:
@@ -93,6 +94,7 @@ class WaitingAttributes:
             rows = order[first:past]
             attribute = self._attribute(int(values.label[rows[0]]))
             if attribute is None:
+                self.dropped += len(rows)
                 continue
             column: Ints | list[str] = values.number[rows]
             if attribute.type is ValueType.TEXT:
@@ -112,7 +114,13 @@ class WaitingAttributes:
     def _trim(self) -> None:
         newest = self._values[-_MAX_WAITING:]
         bytes_from_here_on = np.cumsum(newest.text_size[::-1])[::-1]
-        self._values = newest[bytes_from_here_on <= _MAX_WAITING_TEXT_BYTES]
+        kept = newest[bytes_from_here_on <= _MAX_WAITING_TEXT_BYTES]
+        oldest = self._values[: len(self._values) - len(kept)]
+        labels, counts = np.unique(oldest.label, return_counts=True)
+        for label, count in zip(labels.tolist(), counts.tolist(), strict=True):
+            if self._attribute(label):
+                self.dropped += count
+        self._values = kept
 
 
 def _values_of(links: Links, records: Records) -> _Values:

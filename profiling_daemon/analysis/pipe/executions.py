@@ -74,6 +74,11 @@ class ExecutionAssembler:
         return self._intervals.backwards
 
     @property
+    def dropped_attributes(self) -> int:
+        """How many values of attributes arrived, and could not be given to an execution."""
+        return self._attributes.dropped
+
+    @property
     def has_unnamed_layers(self) -> bool:
         return any(layer.name is None for layer in self._layers_run)
 

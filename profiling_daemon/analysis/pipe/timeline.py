@@ -158,6 +158,13 @@ class RuntimeTimeline:
             yield _LATE_START
         if self.shared_numbering and self._records_seen:
             yield _HIDDEN_LOSSES
+        dropped = self._assembler.dropped_attributes
+        if dropped:
+            yield Note(
+                Topic.DROPPED_ATTRIBUTES,
+                "values of attributes are left out, because their names were lost or too many "
+                f"waited at once for their executions to end: {dropped:,} in all.",
+            )
 
     def _decode(self) -> Records:
         data, ends = _joined(self._runs)
