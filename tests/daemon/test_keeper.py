@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -19,9 +18,9 @@ from profiling_daemon.address import ARMNN_ADDRESS, Address
 from profiling_daemon.daemon import keeper, keeper_link
 from profiling_daemon.daemon.keeper_handshake import CONTROL_VARIABLE
 from tests.processes import alive, limit, require
+from tests.release import Release
 from tests.waiting import TIMEOUT, wait_until
 
-RELEASED_KEEPER = Path(__file__).with_name("released_keeper.py")  # the first release's, unchanged
 FEW_DESCRIPTORS = limit(resource.RLIMIT_NOFILE, 128)
 SHARE = 16
 NOBODY = 65534
@@ -56,8 +55,9 @@ def crowd(processes, home):
 
 
 @pytest.fixture
-def released_keeper(processes, home, monkeypatch):
-    process = processes.start([sys.executable, "-I", "-S", RELEASED_KEEPER, "--control", home / "keeper"])
+def released_keeper(processes, home, monkeypatch, tmp_path_factory):
+    release = Release(tmp_path_factory.mktemp("release"))
+    process = processes.start([sys.executable, "-I", "-S", release.keeper, "--control", home / "keeper"])
     monkeypatch.setenv(CONTROL_VARIABLE, f"{home}/keeper")
     return process
 
