@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from profiling_daemon import private
+from profiling_daemon.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from profiling_daemon.client.client import Client, connect
@@ -41,8 +42,6 @@ if TYPE_CHECKING:
     from protocol.extension import Gap, Refusal, RuntimeInfo, RuntimeLeft
 
 private.install()
-
-__version__ = "0.1.0"
 
 __all__ = [
     "BackendContext",

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from profiling_daemon import __version__
 from profiling_daemon.cli.commands import captures, live, recording, setup
+from profiling_daemon.version import __version__
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -14,7 +14,6 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from profiling_daemon import __version__
 from profiling_daemon.daemon.clients.audience import BATCH_SECONDS, Audience
 from profiling_daemon.daemon.clients.listeners import Listener, accept_clients
 from profiling_daemon.daemon.clients.surroundings import Surroundings
@@ -25,6 +24,7 @@ from profiling_daemon.daemon.logs import RateLimit
 from profiling_daemon.daemon.runtimes.roster import Roster
 from profiling_daemon.daemon.sampler import Sampler
 from profiling_daemon.service.service import ProfilingService
+from profiling_daemon.version import __version__
 
 _UNADMITTED_PER_USER = 256  # connections that have yet to greet, or were held when they did
 

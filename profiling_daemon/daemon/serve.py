@@ -6,7 +6,6 @@ import dataclasses
 import json
 from typing import Any
 
-from profiling_daemon import __version__
 from profiling_daemon.address import ARMNN_ADDRESS
 from profiling_daemon.backends.host import HostContext
 from profiling_daemon.backends.sensors import SensorContext
@@ -18,6 +17,7 @@ from profiling_daemon.daemon.hub import Hub
 from profiling_daemon.daemon.logs import log
 from profiling_daemon.daemon.lookout import lookout
 from profiling_daemon.daemon.runtimes.plugins import find_plugins
+from profiling_daemon.version import __version__
 
 _FIRST_CLIENT_SECONDS = 30
 _FAREWELL_SECONDS = 2

@@ -18,7 +18,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from profiling_daemon import __version__
 from profiling_daemon.daemon.clients.flight_recorder import FlightRecorder
 from profiling_daemon.daemon.clients.outbox import Outbox
 from profiling_daemon.daemon.clients.surroundings import Surroundings
@@ -28,6 +27,7 @@ from profiling_daemon.daemon.logs import log
 from profiling_daemon.daemon.lookout import lookout
 from profiling_daemon.daemon.source import TimelineSource
 from profiling_daemon.service.session import Session
+from profiling_daemon.version import __version__
 from protocol import extension as x
 from protocol import packets as p
 from protocol.codec import encode
