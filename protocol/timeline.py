@@ -20,13 +20,6 @@ from protocol.fields import Fields, Remaining, Schema, Typed, adapt, decode_text
 from protocol.packets import HEADER_SIZE, STANDARD_PACKET_SIZE, ByteOrder, Header
 
 STATIC = 1 << 63  # set in a GUID that is the hash of a text; the others count up from 0
-MEASUREMENT_PREFIX = (
-    "measurement:"  # of the attribute of a data link whose tail is a number of nanoseconds
-)
-CLOCK_READINGS = (
-    " (start)",
-    " (stop)",
-)  # a measurement whose name ends so is a moment, not a duration
 
 
 class Link(IntEnum):

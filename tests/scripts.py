@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import protocol as p
 from profiling_daemon.client.stream import Decoder
 from protocol import extension as x
-from protocol.timeline import MEASUREMENT_PREFIX, STATIC, Link, pack_records
-from protocol.vocabulary import TEXT_VALUE, VOCABULARY
+from protocol.timeline import STATIC, Link, pack_records
+from protocol.vocabulary import MEASUREMENT_PREFIX, TEXT_VALUE, VOCABULARY
 
 
 @dataclass(eq=False)

@@ -19,11 +19,11 @@ import select
 import time
 
 from profiling_daemon.runtime.encoder import Encoder
-from profiling_daemon.runtime.outbox import Outbox
 from profiling_daemon.runtime.raw_clock import RawClock
 from profiling_daemon.runtime.recording import Recording
 from profiling_daemon.runtime.sockets import OwnSocket
 from profiling_daemon.runtime.spans import Item
+from profiling_daemon.runtime.write_buffer import WriteBuffer
 from profiling_daemon.service.service import ProfilingService
 from profiling_daemon.service.session import Session
 from protocol import extension as x
@@ -64,11 +64,11 @@ class Connection:
         self._recording = recording
         self._tracer = recording.tracer
         self._target = Target()
-        self._outbox = Outbox()
+        self._write_buffer = WriteBuffer()
         self._raw_clock = RawClock()
         self._encoder = Encoder(recording.tracer, recording.timeline.guids, with_attributes=trusted)
         self._timeline_begun = False  # the host has been sent the timeline's vocabulary
-        self._spans_in_outbox = 0  # with the drops that it tells of; all are lost if we hang up
+        self._unwritten_spans = 0  # with the drops that it tells of; all are lost if we hang up
         self._hurry_until = 0.0
         # What our daemon was last told.
         self._told_refusal = ""
@@ -80,12 +80,12 @@ class Connection:
 
     @property
     def ready(self) -> bool:
-        return not self._outbox.behind
+        return not self._write_buffer.behind
 
     def write(self, data: bytes) -> None:
         if self._service.sessions and not self.extended:
             data = self._raw_clock.restamp(data)
-        self._outbox.add(data)
+        self._write_buffer.add(data)
 
     def refused(self, backend_id: str, reason: str) -> None:
         """Does nothing: `send` tells the host, whether or not it has selected that backend."""
@@ -95,7 +95,7 @@ class Connection:
     @property
     def drained(self) -> bool:
         """Whether everything that could be sent has been."""
-        return self._outbox.empty and not self._has_spans
+        return self._write_buffer.empty and not self._has_spans
 
     @property
     def poll_events(self) -> int:
@@ -140,7 +140,7 @@ class Connection:
                 self.session.handle(packet)
 
     def _greet(self) -> None:
-        if self._outbox.empty:
+        if self._write_buffer.empty:
             self.write(self._target.send(self._greeting))
 
     def _on_hello(self) -> None:
@@ -189,12 +189,12 @@ class Connection:
         if hurried:
             self._hurry_until = time.monotonic() + _HURRY_SECONDS
         for _ in range(_BATCHES_PER_HURRIED_TURN if hurried else _BATCHES_PER_TURN):
-            if self._outbox.empty and self._timeline_begun:
+            if self._write_buffer.empty and self._timeline_begun:
                 self._encode_batch()
             self._tell_whether_complete()
-            self._write_outbox(hurried)
+            self._write_to_socket(hurried)
             enough_for_more = 1 if hurried else _BATCH_SPANS
-            if not self._outbox.empty or len(self._tracer.queue) < enough_for_more:
+            if not self._write_buffer.empty or len(self._tracer.queue) < enough_for_more:
                 return
 
     def release_waiting_spans(self) -> None:
@@ -216,15 +216,15 @@ class Connection:
         dropped = self._recording.take_unreported_drops()
         if dropped:
             packets = self._encoder.dropped(dropped) + packets
-        self._spans_in_outbox += len(items) + dropped + waited - len(self._encoder.waiting)
+        self._unwritten_spans += len(items) + dropped + waited - len(self._encoder.waiting)
         for packet in packets:
             self.write(packet)
 
-    def _write_outbox(self, hurried: bool) -> None:
-        was_behind = self._outbox.behind
-        self._outbox.write_with(self.sock.send_keeping_lock if hurried else self.sock.send)
-        if self._outbox.empty:
-            self._spans_in_outbox = 0
+    def _write_to_socket(self, hurried: bool) -> None:
+        was_behind = self._write_buffer.behind
+        self._write_buffer.write_with(self.sock.send_keeping_lock if hurried else self.sock.send)
+        if self._write_buffer.empty:
+            self._unwritten_spans = 0
             if was_behind and self.session:
                 self.session.flush()
 
@@ -277,6 +277,6 @@ class Connection:
                 backend.forget_sent(self.session)
             self.session.close()
         self._recording.switch(self._recording.always_on)
-        self._tracer.count_drops(self._spans_in_outbox + len(self._encoder.waiting))
+        self._tracer.count_drops(self._unwritten_spans + len(self._encoder.waiting))
         if not self._recording.always_on:
             self._tracer.drop_all()

@@ -21,7 +21,7 @@ _MAX_TEXT_SIZE = 256 << 10
 
 
 @dataclass(frozen=True, slots=True)
-class Declaration:
+class CounterDefinition:
     """What the program said of one counter. A bad argument raises here."""
 
     category: str
@@ -112,7 +112,7 @@ class ApplicationContext(BackendContext):
 
     def __init__(self, tripwire: Tripwire) -> None:
         self._tripwire = tripwire
-        self._declared: dict[tuple[str, str], tuple[Declaration, Delta | Gauge]] = {}
+        self._declared: dict[tuple[str, str], tuple[CounterDefinition, Delta | Gauge]] = {}
         self._text_size = 0
         self.reset()
 
@@ -129,30 +129,30 @@ class ApplicationContext(BackendContext):
         """Whether a counter has been declared that the service does not know yet."""
         return len(self._registered) != len(self._declared)
 
-    def declare(self, declaration: Declaration) -> Delta | Gauge:
+    def declare(self, definition: CounterDefinition) -> Delta | Gauge:
         """Returns the counter of that category and name, and makes it if it is new."""
-        key = (declaration.category, declaration.name)
+        key = (definition.category, definition.name)
         with self._lock:
             if key not in self._declared:
-                self._make_room(declaration)
-                kind = Gauge if declaration.absolute else Delta
-                self._declared[key] = (declaration, kind(self._tripwire))
-            first_declaration, counter = self._declared[key]
-        if declaration != first_declaration:
+                self._make_room(definition)
+                kind = Gauge if definition.absolute else Delta
+                self._declared[key] = (definition, kind(self._tripwire))
+            first_definition, counter = self._declared[key]
+        if definition != first_definition:
             raise ValueError(f"{'/'.join(key)} is declared already, with other settings")
         return counter
 
     def register_counters(self, registry: CounterRegistry) -> None:
         declared = self._declared.copy().values()  # another thread may add to it
         self._registered = [counter for _, counter in declared]
-        for declaration, _ in declared:
+        for definition, _ in declared:
             registry.counter(
-                declaration.category,
-                declaration.name,
-                description=declaration.description,
-                units=declaration.units,
-                multiplier=declaration.multiplier,
-                absolute=declaration.absolute,
+                definition.category,
+                definition.name,
+                description=definition.description,
+                units=definition.units,
+                multiplier=definition.multiplier,
+                absolute=definition.absolute,
             )
 
     def activate_counters(self, period_us: int, counter_ids: Sequence[int]) -> None:
@@ -166,9 +166,9 @@ class ApplicationContext(BackendContext):
         values = {own_id: self._registered[own_id]._read() for own_id in own_ids}
         return {own_id: value for own_id, value in values.items() if value is not None}
 
-    def _make_room(self, declaration: Declaration) -> None:
+    def _make_room(self, definition: CounterDefinition) -> None:
         """Counts a new counter toward the limits, or raises if it would pass one."""
-        text = "".join(declaration.texts).encode(errors="backslashreplace")
+        text = "".join(definition.texts).encode(errors="backslashreplace")
         if len(self._declared) >= MAX_COUNTERS or self._text_size + len(text) > _MAX_TEXT_SIZE:
             raise ValueError(
                 f"a runtime has at most {MAX_COUNTERS} counters, "

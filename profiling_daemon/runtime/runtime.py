@@ -22,7 +22,7 @@ from profiling_daemon.address import RUNTIME_VARIABLE, TIMELINE_VARIABLE, Addres
 from profiling_daemon.runtime import workers
 from profiling_daemon.runtime.agent import Agent
 from profiling_daemon.runtime.attributes import AttributeValue, checked
-from profiling_daemon.runtime.counters import ApplicationContext, Declaration, Delta, Gauge
+from profiling_daemon.runtime.counters import ApplicationContext, CounterDefinition, Delta, Gauge
 from profiling_daemon.runtime.declarations import MAX_NAMES, OTHER
 from profiling_daemon.runtime.execution import Execution, check_text
 from profiling_daemon.runtime.instruments import Instrument
@@ -41,7 +41,7 @@ from profiling_daemon.service.context import BackendContext
 from profiling_daemon.service.guids import GuidGenerator
 from profiling_daemon.service.timeline import TimelineWriter
 
-_DROPS = Declaration(
+_DROPS = CounterDefinition(
     "profiler", "Dropped spans", "Spans and records that could not be sent", None, 1, False
 )
 _MAX_NAME = 128
@@ -115,8 +115,10 @@ class Runtime:
         description: str = "",
     ) -> Delta:
         """Declares a counter that adds up. Declaring it again returns the same one."""
-        declaration = Declaration(category, name, description, units, multiplier, absolute=False)
-        return cast(Delta, self._declare(declaration))
+        definition = CounterDefinition(
+            category, name, description, units, multiplier, absolute=False
+        )
+        return cast(Delta, self._declare(definition))
 
     def gauge(
         self,
@@ -128,8 +130,10 @@ class Runtime:
         description: str = "",
     ) -> Gauge:
         """Declares a counter that has a level. Declaring it again returns the same one."""
-        declaration = Declaration(category, name, description, units, multiplier, absolute=True)
-        return cast(Gauge, self._declare(declaration))
+        definition = CounterDefinition(
+            category, name, description, units, multiplier, absolute=True
+        )
+        return cast(Gauge, self._declare(definition))
 
     def span(
         self, name: str, instruments: Iterable[Instrument] = (), **attributes: AttributeValue
@@ -202,8 +206,8 @@ class Runtime:
         """Sends what is left, waiting 1 s at most. Afterwards, spans and counters do nothing."""
         _close([self])
 
-    def _declare(self, declaration: Declaration) -> Delta | Gauge:
-        cell = self._counters.declare(declaration)
+    def _declare(self, definition: CounterDefinition) -> Delta | Gauge:
+        cell = self._counters.declare(definition)
         if self._counters.stale:
             self._sender.agent.wake()
         return cell

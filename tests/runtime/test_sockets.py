@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from profiling_daemon.runtime.outbox import Outbox
 from profiling_daemon.runtime.sockets import OwnSocket
+from profiling_daemon.runtime.write_buffer import WriteBuffer
 
 PACKET_SIZE = 3000
 
@@ -22,17 +22,17 @@ def send_and_peer(request):
 def test_a_full_socket_holds_whole_packets_and_the_rest_follow_in_order(send_and_peer):
     send, peer = send_and_peer
     packets = [bytes([number % 256]) * PACKET_SIZE for number in range(1000)]
-    outbox = Outbox()
+    buffer = WriteBuffer()
     for packet in packets:
-        outbox.add(packet)
+        buffer.add(packet)
     reads = []
-    while not outbox.empty:
-        outbox.write_with(send)
+    while not buffer.empty:
+        buffer.write_with(send)
         reads.append(peer.recv(len(packets) * PACKET_SIZE))
     assert len(reads) > 1
     assert {len(data) % PACKET_SIZE for data in reads} == {0}
     assert b"".join(reads) == b"".join(packets)
-    assert not outbox.behind
+    assert not buffer.behind
 
 
 def test_writing_to_a_host_that_has_gone_raises(send_and_peer):

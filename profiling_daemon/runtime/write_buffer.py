@@ -10,7 +10,7 @@ _WRITE_SIZE = 32 << 10
 _BEHIND_SIZE = 2 * _WRITE_SIZE
 
 
-class Outbox:
+class WriteBuffer:
     """Joins packets into few writes, and keeps what the socket does not take."""
 
     def __init__(self) -> None:
