@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from profiling_daemon.address import Address
-from profiling_daemon.cli import guarded
+from profiling_daemon.cli.guard import guarded
 
 Flags = dict[str, Any]  # those that were given, as JSON can hold them
 
