@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, and its links and paths lead somewhere."""
 
 import re
 import subprocess
@@ -45,3 +45,16 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             assert re.search(rf"^#+ {anchor.replace('-', '.')}$", target.read_text(), re.IGNORECASE | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_source_paths_exist(page):
+    """A path starts at the repository or at the package. A bare file name may be the reader's own."""
+    paths = re.findall(r"`((?:[\w.]+/)+[\w.-]*)(?:::\w+)?`", page.read_text())
+    roots = [ROOT, ROOT / "profiling_daemon"]
+
+    def exists(path):
+        return any((root / path).exists() for root in roots)
+
+    ours = [path for path in paths if path.endswith(".py") or exists(path.split("/")[0])]
+    assert [path for path in ours if not exists(path) and not path.startswith(".venv/")] == []
