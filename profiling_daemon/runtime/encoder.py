@@ -20,7 +20,7 @@ from datetime import timedelta
 
 from profiling_daemon.runtime.attributes import Attributes
 from profiling_daemon.runtime.declarations import Declarations, WrittenStructure
-from profiling_daemon.runtime.nesting import WaitingRoom, enclosing
+from profiling_daemon.runtime.nesting import UnplacedSpans, enclosing
 from profiling_daemon.runtime.spans import (
     Item,
     MeasuredSpan,
@@ -76,7 +76,7 @@ class Encoder:
     """Encodes for one connection. A host that is not to see attributes gets spans without them."""
 
     def __init__(self, tracer: Tracer, guids: GuidGenerator, with_attributes: bool = False) -> None:
-        self.waiting = WaitingRoom()
+        self.waiting = UnplacedSpans()
         self._tracer = tracer
         self._with_attributes = with_attributes
         self._declarations = Declarations()

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterable
 
-from profiling_daemon import __version__
 from profiling_daemon.address import RUN_VARIABLE
+from profiling_daemon.version import __version__
 from protocol.extension import LIBRARY_INFO, RUN_TOKEN_PREFIX
 from protocol.packets import Metadata
 from protocol.producer import ABILITY_PREFIX, Ability

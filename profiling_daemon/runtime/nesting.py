@@ -29,7 +29,7 @@ def enclosing(span: Span) -> Span | None:
     return parent
 
 
-class WaitingRoom:
+class UnplacedSpans:
     """Holds finished spans whose inference is not yet known."""
 
     def __init__(self) -> None:
