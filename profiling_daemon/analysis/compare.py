@@ -39,7 +39,7 @@ _LEAST_IMPACT = 0.02
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Network:
+class _NetworkInProcess:
     process: str
     summary: NetworkSummary
 
@@ -85,15 +85,15 @@ def compare(old: Summary, new: Summary, threshold: float | None) -> Document:
     }
 
 
-def _networks(summary: Summary) -> list[_Network]:
+def _networks(summary: Summary) -> list[_NetworkInProcess]:
     return [
-        _Network(runtime.info.process, network)
+        _NetworkInProcess(runtime.info.process, network)
         for runtime in summary.runtimes.values()
         for network in runtime.networks.values()
     ]
 
 
-def _likeness(old: _Network, new: _Network) -> _Likeness:
+def _likeness(old: _NetworkInProcess, new: _NetworkInProcess) -> _Likeness:
     name = old.summary.network.name
     if name != new.summary.network.name:
         return _Likeness(0, -1)
@@ -106,10 +106,10 @@ def _likeness(old: _Network, new: _Network) -> _Likeness:
 
 
 def _pair_networks(
-    old: list[_Network], new: list[_Network]
-) -> Iterator[tuple[_Network | None, _Network | None]]:
+    old: list[_NetworkInProcess], new: list[_NetworkInProcess]
+) -> Iterator[tuple[_NetworkInProcess | None, _NetworkInProcess | None]]:
     """Pairs the most alike first. If each side has one network, the two are paired in any case."""
-    partners: dict[_Network, _Network] = {}
+    partners: dict[_NetworkInProcess, _NetworkInProcess] = {}
     unmatched = dict.fromkeys(old)
     likenesses = {pair: _likeness(*pair) for pair in itertools.product(old, new)}
     for before, after in sorted(likenesses, key=likenesses.__getitem__, reverse=True):
@@ -144,7 +144,7 @@ def _pair_layers(old: list[Layer], new: list[Layer]) -> Iterator[tuple[Layer | N
 
 
 def _compare_networks(
-    old: _Network | None, new: _Network | None, threshold: float | None
+    old: _NetworkInProcess | None, new: _NetworkInProcess | None, threshold: float | None
 ) -> Document:
     either = new or old
     assert either

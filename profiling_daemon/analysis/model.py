@@ -137,7 +137,7 @@ class AttributeValues:
 
 
 @dataclass(frozen=True, slots=True)
-class Execution:
+class SingleExecution:
     """One row for `Executions.from_list`. The fields mean what the columns of that class do."""
 
     subject: Subject
@@ -176,7 +176,7 @@ class Executions:
 
     @classmethod
     def from_list(
-        cls, runtime: RuntimeInfo, executions: Sequence[Execution], first_turn: int = 0
+        cls, runtime: RuntimeInfo, executions: Sequence[SingleExecution], first_turn: int = 0
     ) -> "Executions":
         """Builds a batch. List each execution after those inside it."""
         turns_of: dict[Subject, list[int]] = {}
@@ -203,7 +203,7 @@ def _column(values: Iterable[int]) -> Ints:
     return np.fromiter(values, np.int64)
 
 
-def _attribute_columns(rows: Sequence[Execution]) -> Iterator[AttributeValues]:
+def _attribute_columns(rows: Sequence[SingleExecution]) -> Iterator[AttributeValues]:
     found: dict[tuple[Subject, Attribute], dict[int, int | str]] = {}
     for index, row in enumerate(rows):
         for attribute, value in row.attributes.items():

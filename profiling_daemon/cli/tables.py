@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from profiling_daemon.cli.text import printable
-from profiling_daemon.exports.grid import Column
+from profiling_daemon.exports.grid import GridColumn
 
 _PIPED_WIDTH = 1000  # a file or a pipe gets whole lines
 _LARGE_FILE_BYTES = 1 << 20  # a smaller file is read too quickly for a progress bar
@@ -39,7 +39,7 @@ def cell(value: object, style: str = "") -> Text:
     return Text("" if value is None else printable(value), style)
 
 
-def table(columns: Iterable[Column], rows: Iterable[Iterable[object]]) -> Table:
+def table(columns: Iterable[GridColumn], rows: Iterable[Iterable[object]]) -> Table:
     """A borderless table. On a narrow terminal its texts fold, and its figures stay whole."""
     result = Table(box=None, pad_edge=False, header_style="bold")
     for column in columns:

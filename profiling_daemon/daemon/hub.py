@@ -16,7 +16,7 @@ from typing import Any
 
 from profiling_daemon.daemon.clients.audience import BATCH_SECONDS, Audience
 from profiling_daemon.daemon.clients.listeners import Listener, accept_clients
-from profiling_daemon.daemon.clients.surroundings import Surroundings
+from profiling_daemon.daemon.clients.surroundings import ClientSurroundings
 from profiling_daemon.daemon.config import Config
 from profiling_daemon.daemon.instance import Instance
 from profiling_daemon.daemon.keeper_link import KeeperLink, Kept
@@ -58,7 +58,7 @@ class Hub:
 
     async def accept_clients(self, listener: Listener) -> None:
         """Serves everyone who connects to a listener, until it is cancelled."""
-        surroundings = Surroundings(
+        surroundings = ClientSurroundings(
             self._instance, self.service, self.runtimes, self.keeper, self.status
         )
         await accept_clients(listener, self.clients.shared, surroundings)

@@ -51,7 +51,7 @@ class TimeOfDay:
 
 
 @dataclass(slots=True)
-class Rows:
+class RowSource:
     """What a column's function is given, whichever sort of row it fills."""
 
     runtime: RuntimeInfo | None
@@ -59,7 +59,7 @@ class Rows:
 
 
 @dataclass(slots=True)
-class ExecutionRows(Rows):
+class ExecutionRows(RowSource):
     """A row for each of some executions of one subject."""
 
     batch: Executions
@@ -87,12 +87,12 @@ class AttributeRows(ExecutionRows):
 
 
 @dataclass(slots=True)
-class CounterRow(Rows):
+class CounterRow(RowSource):
     sample: Sample
 
 
 @dataclass(slots=True)
-class GapRow(Rows):
+class GapRow(RowSource):
     cause: str
     time_ns: int
 
@@ -107,7 +107,7 @@ class ExportColumn:
     attribute: Callable[[AttributeRows], object] | None = None
     counter: Callable[[CounterRow], object] | None = None
     gap: Callable[[GapRow], object] | None = None
-    every: Callable[[Rows], object] | None = None  # for the sorts that have no function above
+    every: Callable[[RowSource], object] | None = None  # for the sorts that have no function above
 
 
 def _known(time_ns: int) -> int | None:

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Column:
+class GridColumn:
     title: str
     holds_figures: bool  # figures are aligned to the right, and never cut or folded
 
 
-def text_columns(*titles: str) -> list[Column]:
-    return [Column(title, holds_figures=False) for title in titles]
+def text_columns(*titles: str) -> list[GridColumn]:
+    return [GridColumn(title, holds_figures=False) for title in titles]
 
 
-def figure_columns(*titles: str) -> list[Column]:
-    return [Column(title, holds_figures=True) for title in titles]
+def figure_columns(*titles: str) -> list[GridColumn]:
+    return [GridColumn(title, holds_figures=True) for title in titles]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ Cell = str | Share
 class Grid:
     """Each row gives its cells by their columns' titles. A cell that it leaves out is empty."""
 
-    columns: list[Column]
+    columns: list[GridColumn]
     rows: list[dict[str, Cell]]
 
     def cells(self, row: dict[str, Cell]) -> list[Cell]:

@@ -65,7 +65,7 @@ class _Key(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Series:
+class _ExportedSeries:
     help: str
     runtime_id: int | None  # of its owner; None for the machine
     value: float = 0  # a histogram's sum
@@ -78,7 +78,7 @@ class _Series:
 
 
 @dataclass(slots=True)
-class _Owner:
+class _SeriesOwner:
     """What is kept about one runtime, or about the machine."""
 
     keys: set[_Key] = field(default_factory=set)
@@ -95,8 +95,8 @@ class Metrics:
     def __init__(self, linger: float, most: int = MAX_SERIES) -> None:
         self._linger = linger
         self._most = most
-        self._series: dict[_Key, _Series] = {}
-        self._owners: dict[int | None, _Owner] = {}  # by runtime id
+        self._series: dict[_Key, _ExportedSeries] = {}
+        self._owners: dict[int | None, _SeriesOwner] = {}  # by runtime id
         self._departed: dict[int, float] = {}  # when each runtime left, earliest first
         self._size = 0
         self._refused = 0
@@ -217,11 +217,11 @@ class Metrics:
         if series:
             series.value += amount
 
-    def _find_or_add(self, key: _Key, runtime_id: int | None, help: str) -> _Series | None:
+    def _find_or_add(self, key: _Key, runtime_id: int | None, help: str) -> _ExportedSeries | None:
         """The series of a key, or None if it is new and there is no room for it."""
         series = self._series.get(key)
         if series is None:
-            series = _Series(label_value(help.strip() or "Unnamed"), runtime_id)
+            series = _ExportedSeries(label_value(help.strip() or "Unnamed"), runtime_id)
             if key.type is _Type.HISTOGRAM:
                 series.buckets = np.zeros(len(_BOUNDS_NS) + 1, np.int64)
             while self._size + series.size > self._most and self._departed:
@@ -237,9 +237,9 @@ class Metrics:
         self._owner(runtime_id).keys.add(key)
         return series
 
-    def _owner(self, runtime_id: int | None) -> _Owner:
+    def _owner(self, runtime_id: int | None) -> _SeriesOwner:
         if runtime_id not in self._owners:
-            self._owners[runtime_id] = _Owner()
+            self._owners[runtime_id] = _SeriesOwner()
         return self._owners[runtime_id]
 
     def _remove(self, key: _Key) -> None:
@@ -281,7 +281,7 @@ def _key_and_factor(counter: Counter) -> tuple[_Key, float]:
     return _Key(name, _Type.GAUGE if can_fall else _Type.COUNTER, labels), factor
 
 
-def _add_samples(family: Metric, labels: _Labels, series: _Series) -> None:
+def _add_samples(family: Metric, labels: _Labels, series: _ExportedSeries) -> None:
     if series.buckets is None:
         suffix = "_total" if family.type == _Type.COUNTER else ""
         family.add_sample(family.name + suffix, dict(labels), series.value)

@@ -20,7 +20,7 @@ from profiling_daemon.exports.columns import (
     ExecutionRows,
     ExportColumn,
     GapRow,
-    Rows,
+    RowSource,
     TimeOfDay,
 )
 from protocol.extension import Clock
@@ -47,7 +47,7 @@ class _RowMaker:
                 if column.type is str:
                     self._text_indices.append(index)
 
-    def one(self, source: Rows) -> list[Any]:
+    def one(self, source: RowSource) -> list[Any]:
         """What each column's function returns: for a single row, its cells."""
         cells: list[Any] = [None] * len(COLUMNS)
         for index, function in self._functions:

@@ -6,7 +6,15 @@ import re
 import duckdb
 import pytest
 
-from profiling_daemon.analysis.model import Attribute, Execution, Executions, Layer, Network, RuntimeEnd, ValueType
+from profiling_daemon.analysis.model import (
+    Attribute,
+    Executions,
+    Layer,
+    Network,
+    RuntimeEnd,
+    SingleExecution,
+    ValueType,
+)
 from profiling_daemon.analysis.report import document
 from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.exports import columns, table
@@ -44,9 +52,9 @@ def findings(*requests, of_conv=None):
         start = 1000 * (index + 1)
         inference, block, conv = range(3 * index, 3 * index + 3)
         executions += [
-            Execution(CONV, conv, start + 20, 50, 50, block, attributes=of_conv or {}),
-            Execution(BLOCK, block, start + 10, 80, 30, inference),
-            Execution(NETWORK, inference, start, 100 + index, 20 + index, attributes=attributes),
+            SingleExecution(CONV, conv, start + 20, 50, 50, block, attributes=of_conv or {}),
+            SingleExecution(BLOCK, block, start + 10, 80, 30, inference),
+            SingleExecution(NETWORK, inference, start, 100 + index, 20 + index, attributes=attributes),
         ]
     return [RUNTIME, Executions.from_list(RUNTIME, executions), RuntimeEnd(RUNTIME)]
 

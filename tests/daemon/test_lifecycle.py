@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import protocol as p
 from profiling_daemon.daemon.runtimes import events as e
-from profiling_daemon.daemon.runtimes.events import Signal, Timeline, TimelineNote
+from profiling_daemon.daemon.runtimes.events import Signal, TimelineNote, TimelineState
 from profiling_daemon.daemon.runtimes.lifecycle import NO_COUNTERS, SUSPENDED, Lifecycle, Phase
 from protocol.extension import Hello
 from protocol.producer import Ability, Producer
@@ -109,7 +109,7 @@ class World(RuleBasedStateMachine):
 
     def end_service(self):
         self.serving = False
-        if self.journal.timeline is not Timeline.APPLICATION and self.program.owns_timeline:
+        if self.journal.timeline is not TimelineState.APPLICATION and self.program.owns_timeline:
             self.may_be_mistaken = True
 
     def tell(self, event):
@@ -215,7 +215,7 @@ class World(RuleBasedStateMachine):
 
     def would_leave_no_trace(self):
         """A held runtime's output is discarded. No later daemon can know of a timeline that only that showed."""
-        return self.program.owns_timeline and self.journal.timeline is Timeline.UNTOUCHED
+        return self.program.owns_timeline and self.journal.timeline is TimelineState.UNTOUCHED
 
     @precondition(lambda self: self.serving and not self.would_leave_no_trace())
     @rule()
@@ -253,7 +253,7 @@ class World(RuleBasedStateMachine):
     @invariant()
     def the_journal_knows_of_every_activation(self):
         if self.last_switch == p.ActivateTimeline():
-            assert self.journal.timeline in (Timeline.DAEMON, Timeline.APPLICATION)
+            assert self.journal.timeline in (TimelineState.DAEMON, TimelineState.APPLICATION)
 
     @rule()
     def all_calms_down(self):

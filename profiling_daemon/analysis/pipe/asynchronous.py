@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from profiling_daemon.analysis.model import Ints
-from profiling_daemon.analysis.pipe.declarations import Declarations
+from profiling_daemon.analysis.pipe.declarations import KnownDeclarations
 from profiling_daemon.analysis.pipe.records import Records
 from profiling_daemon.analysis.pipe.tables import Rows
 from protocol.layouts import EVENT, RELATIONSHIP
@@ -40,7 +40,7 @@ class UntimedInferences(Rows):
 class AsynchronousFinder:
     """Watches one Arm NN runtime."""
 
-    def __init__(self, declarations: Declarations) -> None:
+    def __init__(self, declarations: KnownDeclarations) -> None:
         self._declarations = declarations
         self._found_one = False
 

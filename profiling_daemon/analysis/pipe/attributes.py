@@ -23,7 +23,7 @@ from profiling_daemon.analysis.model import (
     Subject,
     ValueType,
 )
-from profiling_daemon.analysis.pipe.declarations import Declarations
+from profiling_daemon.analysis.pipe.declarations import KnownDeclarations
 from profiling_daemon.analysis.pipe.records import WORD_SIZE, Links, Records
 from profiling_daemon.analysis.pipe.tables import Rows, group_starts, positions_in, signed
 from protocol.timeline import Link
@@ -52,7 +52,7 @@ class _Values(Rows):
 
 
 class WaitingAttributes:
-    def __init__(self, declarations: Declarations) -> None:
+    def __init__(self, declarations: KnownDeclarations) -> None:
         self._declarations = declarations
         self._values = _Values.empty()
         self._attributes: dict[int, Attribute] = {}  # by label

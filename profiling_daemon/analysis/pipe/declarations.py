@@ -24,7 +24,7 @@ _SPARE_LABEL_BYTES = 1 << 20  # of labels that nothing is known to need, in a li
 _LABEL_OVERHEAD = 256
 
 
-class Declarations:
+class KnownDeclarations:
     def __init__(self, marked: bool) -> None:
         """`marked` says that the producer marks each packet that declares something."""
         self.networks = no_ints()

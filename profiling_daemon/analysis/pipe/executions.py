@@ -19,7 +19,7 @@ import numpy as np
 from profiling_daemon.analysis.model import NONE, Executions, Ints, Kind, Layer, Subject
 from profiling_daemon.analysis.pipe.attributes import WaitingAttributes
 from profiling_daemon.analysis.pipe.child_time import ChildTime
-from profiling_daemon.analysis.pipe.declarations import Declarations
+from profiling_daemon.analysis.pipe.declarations import KnownDeclarations
 from profiling_daemon.analysis.pipe.intervals import NOT_AN_INSTANT, IntervalMatcher, Intervals
 from profiling_daemon.analysis.pipe.links import ExecutionLinks, Identities, KindCode
 from profiling_daemon.analysis.pipe.records import Records
@@ -43,7 +43,7 @@ class _Waiting(Intervals):
 class ExecutionAssembler:
     """Takes one runtime's records, and hands out its executions."""
 
-    def __init__(self, declarations: Declarations) -> None:
+    def __init__(self, declarations: KnownDeclarations) -> None:
         self.subjects = Subjects(declarations)
         # If we joined in mid-flow: the highest GUID of the first packet that had an event.
         self.joined_at: int | None = None

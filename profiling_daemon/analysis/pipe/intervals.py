@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from profiling_daemon.analysis.model import NONE, Ints
-from profiling_daemon.analysis.pipe.declarations import Declarations
+from profiling_daemon.analysis.pipe.declarations import KnownDeclarations
 from profiling_daemon.analysis.pipe.records import Events, Links, Records
 from profiling_daemon.analysis.pipe.tables import Rows, positions_in
 from protocol.timeline import Link
@@ -43,7 +43,7 @@ class _EntityEvents(Rows):
 
 
 class IntervalMatcher:
-    def __init__(self, declarations: Declarations) -> None:
+    def __init__(self, declarations: KnownDeclarations) -> None:
         self.backwards = 0  # how many intervals were left out for ending before they began
         self._declarations = declarations
         self._events_without_link = Events.empty()

@@ -6,9 +6,9 @@
        | child                    v
     workload --execution_of--> execution <--nested-- the execution around it
 
-The left side is declared once, and `Declarations` has it. The right side is new for each inference,
-so it is kept here, and only until the execution has been handed out. Arm NN's input and output
-layers get a new workload for each inference, so those workloads are kept here as well.
+The left side is declared once, and `KnownDeclarations` has it. The right side is new for each
+inference, so it is kept here, and only until the execution has been handed out. Arm NN's input and
+output layers get a new workload for each inference, so those workloads are kept here as well.
 
 An interval that is neither an inference nor a workload's execution is a backend's own entity.
 """
@@ -19,7 +19,7 @@ from enum import IntEnum
 import numpy as np
 
 from profiling_daemon.analysis.model import NONE, Ints
-from profiling_daemon.analysis.pipe.declarations import Declarations
+from profiling_daemon.analysis.pipe.declarations import KnownDeclarations
 from profiling_daemon.analysis.pipe.intervals import NOT_AN_INSTANT
 from profiling_daemon.analysis.pipe.records import Links, Records
 from profiling_daemon.analysis.pipe.tables import GuidTable, Mask, Rows
@@ -52,7 +52,7 @@ class Identities(Rows):
 
 
 class ExecutionLinks:
-    def __init__(self, declarations: Declarations) -> None:
+    def __init__(self, declarations: KnownDeclarations) -> None:
         self._declarations = declarations
         self._network_of_inference = GuidTable()
         self._workload_of_execution = GuidTable()

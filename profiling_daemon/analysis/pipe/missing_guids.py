@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from profiling_daemon.analysis.model import NONE, Ints
-from profiling_daemon.analysis.pipe.declarations import Declarations
+from profiling_daemon.analysis.pipe.declarations import KnownDeclarations
 from profiling_daemon.analysis.pipe.records import Entities, Events, Links, Records
 from profiling_daemon.analysis.pipe.tables import GuidTable, Mask, Rows
 from protocol.timeline import Link
@@ -65,7 +65,7 @@ class _Progress(NamedTuple):
 class MissingGuids:
     """Covers one unbroken stretch of a timeline."""
 
-    def __init__(self, declarations: Declarations) -> None:
+    def __init__(self, declarations: KnownDeclarations) -> None:
         self.records_seen = 0  # that had a dynamic GUID
         self._declarations = declarations
         self._seen = _SeenRanges.empty()

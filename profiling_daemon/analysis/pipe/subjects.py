@@ -12,7 +12,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from profiling_daemon.analysis.model import NONE, Entity, Kind, Layer, Network, Subject
-from profiling_daemon.analysis.pipe.declarations import Declarations
+from profiling_daemon.analysis.pipe.declarations import KnownDeclarations
 from profiling_daemon.analysis.pipe.tables import unsigned
 
 
@@ -33,7 +33,7 @@ class Sighting(NamedTuple):
 class Subjects:
     """The subjects of one runtime. Any GUID may be NONE, for not known."""
 
-    def __init__(self, declarations: Declarations) -> None:
+    def __init__(self, declarations: KnownDeclarations) -> None:
         self._declarations = declarations
         self._networks: dict[int, Network] = {}
         self._layers: dict[_LayerKey, Layer] = {}

@@ -23,7 +23,7 @@ from profiling_daemon.analysis.model import (
     Topic,
 )
 from profiling_daemon.analysis.pipe import asynchronous
-from profiling_daemon.analysis.pipe.declarations import Declarations
+from profiling_daemon.analysis.pipe.declarations import KnownDeclarations
 from profiling_daemon.analysis.pipe.executions import ExecutionAssembler
 from profiling_daemon.analysis.pipe.missing_guids import (
     MissingGuids,
@@ -82,7 +82,7 @@ class RuntimeTimeline:
         self._runs: list[TimelineRun] = []
         self._order: ByteOrder = ">" if info.big_endian else "<"
         self._thread_id_size: int | None = None
-        self._declarations = Declarations(marked=self.producer.can(Ability.MARKS))
+        self._declarations = KnownDeclarations(marked=self.producer.can(Ability.MARKS))
         self._assembler = ExecutionAssembler(self._declarations)
         self._missing = MissingGuids(self._declarations)
         self._asynchronous = asynchronous.AsynchronousFinder(self._declarations)

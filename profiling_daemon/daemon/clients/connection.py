@@ -20,7 +20,7 @@ from typing import Any, cast
 
 from profiling_daemon.daemon.clients.flight_recorder import FlightRecorder
 from profiling_daemon.daemon.clients.outbox import Outbox
-from profiling_daemon.daemon.clients.surroundings import Surroundings
+from profiling_daemon.daemon.clients.surroundings import ClientSurroundings
 from profiling_daemon.daemon.config import Limits
 from profiling_daemon.daemon.lineage import local_scope
 from profiling_daemon.daemon.logs import log
@@ -76,7 +76,7 @@ class ClientConnection(asyncio.Protocol):
     """
 
     def __init__(
-        self, shared: Shared, surroundings: Surroundings, peer: str, pid: int, uid: int | None
+        self, shared: Shared, surroundings: ClientSurroundings, peer: str, pid: int, uid: int | None
     ) -> None:
         self.outbox = Outbox(shared.limits.client_queue)
         self.follows_timelines = False

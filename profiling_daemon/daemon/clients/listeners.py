@@ -14,7 +14,7 @@ from pathlib import Path
 from profiling_daemon.address import Address, user_address
 from profiling_daemon.daemon import systemd
 from profiling_daemon.daemon.clients.connection import ClientConnection, Shared
-from profiling_daemon.daemon.clients.surroundings import Surroundings
+from profiling_daemon.daemon.clients.surroundings import ClientSurroundings
 from profiling_daemon.daemon.config import Config
 from profiling_daemon.daemon.logs import log
 from profiling_daemon.daemon.peer import credentials
@@ -138,7 +138,9 @@ def _require_loopback(address: Address, host: str) -> None:
         )
 
 
-async def accept_clients(listener: Listener, shared: Shared, surroundings: Surroundings) -> None:
+async def accept_clients(
+    listener: Listener, shared: Shared, surroundings: ClientSurroundings
+) -> None:
     """Makes a `ClientConnection` of everyone who connects, until it is cancelled."""
     loop = asyncio.get_running_loop()
     handshakes: dict[asyncio.Task[None], None] = {}
@@ -163,7 +165,7 @@ async def accept_clients(listener: Listener, shared: Shared, surroundings: Surro
 
 async def _welcome(
     shared: Shared,
-    surroundings: Surroundings,
+    surroundings: ClientSurroundings,
     listener: Listener,
     sock: socket.socket,
     peer: tuple[str, int],

@@ -22,7 +22,7 @@ class Runtimes(Protocol):
         """Passes on what runtimes have sent so far, and notices those that have left."""
 
 
-class Keeper(Protocol):
+class Arrivals(Protocol):
     def receive(self) -> None:
         """Takes the runtimes that the keeper has handed over already."""
 
@@ -31,11 +31,11 @@ class Keeper(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Surroundings:
+class ClientSurroundings:
     instance: Instance
     service: ProfilingService
     runtimes: Runtimes
-    keeper: Keeper
+    keeper: Arrivals
     status: Callable[[], dict[str, Any]]  # returns what `profiling-daemon status` shows
 
     def read_runtimes(self) -> None:

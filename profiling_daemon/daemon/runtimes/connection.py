@@ -28,7 +28,7 @@ from profiling_daemon.daemon.runtimes.origin import Peer, find_lineage
 from profiling_daemon.daemon.runtimes.profile import Profile
 from profiling_daemon.daemon.runtimes.runtime_socket import READ_SIZE, RuntimeSocket
 from profiling_daemon.daemon.runtimes.shares import Account
-from profiling_daemon.daemon.runtimes.surroundings import Surroundings
+from profiling_daemon.daemon.runtimes.surroundings import RuntimeSurroundings
 from profiling_daemon.errors import ProfilingError
 from profiling_daemon.quantities import format_duration
 from protocol import packets as p
@@ -70,7 +70,7 @@ class RuntimeConnection:
 
     def __init__(
         self,
-        surroundings: Surroundings,
+        surroundings: RuntimeSurroundings,
         sock: socket.socket,
         peer: Peer,
         *,

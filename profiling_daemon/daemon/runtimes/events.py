@@ -10,7 +10,7 @@ from protocol.packets import Packet, PeriodicSelection
 from protocol.producer import Producer
 
 
-class Timeline(StrEnum):
+class TimelineState(StrEnum):
     """Who turned a runtime's timeline on. The values appear in journals and in `status`."""
 
     UNTOUCHED = "untouched"
@@ -23,7 +23,7 @@ class Timeline(StrEnum):
 class TimelineNote:
     """What the next daemon must know about a timeline."""
 
-    timeline: Timeline = Timeline.UNTOUCHED
+    timeline: TimelineState = TimelineState.UNTOUCHED
     forbidden: bool = False  # it would abort the program, whoever turned it on
     unconfirmed: bool = False  # a command to switch it may or may not have been written
 

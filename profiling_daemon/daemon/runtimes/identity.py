@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from profiling_daemon.daemon.runtimes.origin import Peer, process_key
-from profiling_daemon.daemon.runtimes.surroundings import Surroundings
+from profiling_daemon.daemon.runtimes.surroundings import RuntimeSurroundings
 from profiling_daemon.service.catalog import identifier, unique_name
 from protocol.extension import UNKNOWN_TIME, RuntimeInfo
 from protocol.packets import ByteOrder, Metadata
@@ -15,7 +15,7 @@ _MAX_TEXT = 128
 
 
 def identify(
-    surroundings: Surroundings,
+    surroundings: RuntimeSurroundings,
     sock: socket.socket,
     peer: Peer,
     metadata: Metadata,

@@ -39,8 +39,8 @@ from profiling_daemon.daemon.runtimes.events import (
     Send,
     Signal,
     TakenBack,
-    Timeline,
     TimelineNote,
+    TimelineState,
     TimelineWanted,
 )
 from protocol import packets as p
@@ -77,7 +77,7 @@ class _Switch(Enum):
     FOUND_ON = auto()  # it turned out to be on without our asking
 
 
-class _Timer(Enum):
+class _TimerKind(Enum):
     GREETING = auto()
     LISTENING = auto()
     LINGERING = auto()
@@ -96,14 +96,17 @@ _PHASE_CHANGES: dict[tuple[Phase, Signal | type], Phase] = {
     (Phase.ADMITTED, Signal.HUNG_UP): Phase.GONE,
     (Phase.HELD, Signal.HUNG_UP): Phase.GONE,
 }
-_TIMELINE_CHANGES: dict[tuple[Timeline, _Switch], Timeline] = {
-    (Timeline.UNTOUCHED, _Switch.ACTIVATED): Timeline.DAEMON,
-    (Timeline.UNTOUCHED, _Switch.FOUND_ON): Timeline.APPLICATION,
-    (Timeline.DAEMON, _Switch.DEACTIVATED): Timeline.UNDONE,
-    (Timeline.DAEMON, _Switch.FOUND_ON): Timeline.APPLICATION,
-    (Timeline.APPLICATION, _Switch.DEACTIVATED): Timeline.UNDONE,  # only if it is forbidden
-    (Timeline.UNDONE, _Switch.ACTIVATED): Timeline.DAEMON,
-    (Timeline.UNDONE, _Switch.FOUND_ON): Timeline.APPLICATION,
+_TIMELINE_CHANGES: dict[tuple[TimelineState, _Switch], TimelineState] = {
+    (TimelineState.UNTOUCHED, _Switch.ACTIVATED): TimelineState.DAEMON,
+    (TimelineState.UNTOUCHED, _Switch.FOUND_ON): TimelineState.APPLICATION,
+    (TimelineState.DAEMON, _Switch.DEACTIVATED): TimelineState.UNDONE,
+    (TimelineState.DAEMON, _Switch.FOUND_ON): TimelineState.APPLICATION,
+    (
+        TimelineState.APPLICATION,
+        _Switch.DEACTIVATED,
+    ): TimelineState.UNDONE,  # only if it is forbidden
+    (TimelineState.UNDONE, _Switch.ACTIVATED): TimelineState.DAEMON,
+    (TimelineState.UNDONE, _Switch.FOUND_ON): TimelineState.APPLICATION,
 }
 
 
@@ -128,12 +131,12 @@ class Lifecycle:
     ) -> None:
         self._returning = returning
         self._counters_with_timeline = counters_with_timeline
-        self._timers = {_Timer.GREETING: greeting_deadline}
+        self._timers = {_TimerKind.GREETING: greeting_deadline}
 
         # What is known.
         self.phase = Phase.GREETING
         self.producer = Producer()
-        self.timeline = Timeline.UNTOUCHED
+        self.timeline = TimelineState.UNTOUCHED
         self.forbidden = False  # a timeline would abort it, whoever turned that on
         self.held_because = ""
         self.own_refusal = ""  # the runtime's word on why it sends no values
@@ -151,7 +154,7 @@ class Lifecycle:
         self._selection: p.PeriodicSelection | None = NO_COUNTERS  # None: what the last daemon left
         self._proposal: _Proposal | None = None  # a `Send` that has not been answered
         self._saved_note = TimelineNote()
-        self._announced = Timeline.UNTOUCHED
+        self._announced = TimelineState.UNTOUCHED
         self._explanation = ""
 
     @property
@@ -165,30 +168,30 @@ class Lifecycle:
 
     @property
     def timeline_flows(self) -> bool:
-        return self.timeline in (Timeline.APPLICATION, Timeline.DAEMON)
+        return self.timeline in (TimelineState.APPLICATION, TimelineState.DAEMON)
 
     @property
     def is_listening(self) -> bool:
         """Whether it has yet to show if its application turned the timeline on."""
-        return _Timer.LISTENING in self._timers
+        return _TimerKind.LISTENING in self._timers
 
     @property
     def heeds_messages(self) -> bool:
         """Whether `Signal.MESSAGES` would change anything. A busy reader may skip it if not."""
-        return self._probing or self.timeline is Timeline.UNTOUCHED
+        return self._probing or self.timeline is TimelineState.UNTOUCHED
 
     @property
     def note(self) -> TimelineNote:
         """What the journal must say. An activation is noted before it is written."""
         switch = self._proposal.switch if self._proposal else None
-        timeline = Timeline.DAEMON if switch is _Switch.ACTIVATED else self.timeline
+        timeline = TimelineState.DAEMON if switch is _Switch.ACTIVATED else self.timeline
         return TimelineNote(timeline, self.forbidden, self._unconfirmed or switch is not None)
 
     def handle(self, event: Event, now: float) -> list[Effect]:
         """Takes one event, and returns what must be done, in order."""
         kind = event if isinstance(event, Signal) else type(event)
         self.phase = _PHASE_CHANGES.get((self.phase, kind), self.phase)
-        greeting_is_overdue = event is Signal.TIMER and self._is_due(_Timer.GREETING, now)
+        greeting_is_overdue = event is Signal.TIMER and self._is_due(_TimerKind.GREETING, now)
         is_newly_forbidden = event is Signal.ASYNCHRONOUS_EXECUTE and not self.forbidden
         self._learn(event, now)
 
@@ -220,7 +223,7 @@ class Lifecycle:
                 self._wanted_selection = selection
             case TimelineWanted(wanted):
                 self._timeline_wanted = wanted
-                self._timers.pop(_Timer.LINGERING, None)
+                self._timers.pop(_TimerKind.LINGERING, None)
             case RuntimeRefused(reason):
                 self.own_refusal = reason
             case Signal.HUNG_UP:
@@ -232,7 +235,7 @@ class Lifecycle:
             case Signal.NEW_DIRECTORY:
                 self._directories += 1
                 if self.is_listening:
-                    self._timers[_Timer.LISTENING] = now + _LISTENING_SECONDS
+                    self._timers[_TimerKind.LISTENING] = now + _LISTENING_SECONDS
             case Signal.SAME_DIRECTORY:
                 self._directories += 1
             case Signal.MESSAGES:
@@ -248,12 +251,12 @@ class Lifecycle:
 
     def _admit(self, producer: Producer, now: float) -> None:
         self.producer = producer
-        self._timers.pop(_Timer.GREETING, None)
+        self._timers.pop(_TimerKind.GREETING, None)
         self._unsent_greeting = [p.Acknowledgement()]
         if producer.can(Ability.EXTENSION):
             self._unsent_greeting.append(Hello())
         if producer.is_armnn:
-            self._timers[_Timer.LISTENING] = now + _LISTENING_SECONDS_WITHOUT_DIRECTORY
+            self._timers[_TimerKind.LISTENING] = now + _LISTENING_SECONDS_WITHOUT_DIRECTORY
 
     def _take_back(self, note: TimelineNote, now: float) -> None:
         self.timeline = note.timeline
@@ -263,8 +266,8 @@ class Lifecycle:
         self._announced = note.timeline
         self._selection = None
         self._unsent_greeting.append(p.DirectoryRequest())
-        if note.timeline is Timeline.DAEMON and not self._timeline_wanted:
-            self._timers[_Timer.LINGERING] = now + _LINGERING_SECONDS
+        if note.timeline is TimelineState.DAEMON and not self._timeline_wanted:
+            self._timers[_TimerKind.LINGERING] = now + _LINGERING_SECONDS
 
     def _hold(self, failure: Failed) -> None:
         self.held_because = failure.reason
@@ -282,7 +285,7 @@ class Lifecycle:
         """
         precede_probe = self._probing and self._directories == 1
         self._probing = False
-        if precede_probe or self.timeline is Timeline.UNTOUCHED:
+        if precede_probe or self.timeline is TimelineState.UNTOUCHED:
             self._switch(_Switch.FOUND_ON)
 
     def _adopt_proposal(self) -> None:
@@ -299,7 +302,7 @@ class Lifecycle:
         self.timeline = _TIMELINE_CHANGES.get((self.timeline, switch), self.timeline)
         self._unconfirmed = False
 
-    def _is_due(self, timer: _Timer, now: float) -> bool:
+    def _is_due(self, timer: _TimerKind, now: float) -> bool:
         return timer in self._timers and self._timers[timer] <= now
 
     # What follows from the state
@@ -313,12 +316,12 @@ class Lifecycle:
     def _timeline_should_flow(self) -> bool:
         if self.forbidden:
             return False
-        if self.timeline is Timeline.APPLICATION:
+        if self.timeline is TimelineState.APPLICATION:
             return True
         if not self._is_serving:
             return False
         may_be_applications = self._probing and self.is_listening
-        return self._timeline_wanted or may_be_applications or _Timer.LINGERING in self._timers
+        return self._timeline_wanted or may_be_applications or _TimerKind.LINGERING in self._timers
 
     @property
     def _counters_are_suspended(self) -> bool:
@@ -341,7 +344,7 @@ class Lifecycle:
             selection = NO_COUNTERS
         switch = self._needed_switch()
         activates = switch is _Switch.ACTIVATED
-        probes = activates and self.is_listening and self.timeline is Timeline.UNTOUCHED
+        probes = activates and self.is_listening and self.timeline is TimelineState.UNTOUCHED
 
         # The order keeps counters and a timeline apart, even between two commands.
         commands = list(self._unsent_greeting)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from profiling_daemon.daemon.runtimes.events import Timeline, TimelineNote
+from profiling_daemon.daemon.runtimes.events import TimelineNote, TimelineState
 from profiling_daemon.daemon.runtimes.journal import SLACK, Journal, note_entry, packet_entry
 from profiling_daemon.daemon.runtimes.lifecycle import Lifecycle
 from profiling_daemon.daemon.source import TimelineSource
@@ -14,7 +14,7 @@ _DECODED_WEIGHT = 5  # a directory is kept as it came, decoded, and encoded agai
 def timeline_note(note: dict[str, Any]) -> TimelineNote:
     """Reads what an earlier daemon noted about a timeline. Early releases noted less."""
     return TimelineNote(
-        timeline=Timeline(note.get("timeline", Timeline.UNTOUCHED)),
+        timeline=TimelineState(note.get("timeline", TimelineState.UNTOUCHED)),
         forbidden=note.get("forbidden", False),
         unconfirmed=note.get("unconfirmed", False),
     )

@@ -17,7 +17,7 @@ from profiling_daemon.daemon.config import Config, nearest
 from profiling_daemon.daemon.logs import log
 from profiling_daemon.daemon.runtimes.connection import RuntimeConnection
 from profiling_daemon.daemon.runtimes.origin import Peer
-from profiling_daemon.daemon.runtimes.surroundings import Surroundings
+from profiling_daemon.daemon.runtimes.surroundings import RuntimeSurroundings
 from profiling_daemon.errors import ProfilingError
 from profiling_daemon.quantities import format_duration
 
@@ -50,7 +50,7 @@ class Plugin(RuntimeConnection):
 
     def __init__(
         self,
-        surroundings: Surroundings,
+        surroundings: RuntimeSurroundings,
         name: str,
         target: str,
         on_end: Callable[[RuntimeConnection], None],

@@ -20,14 +20,14 @@ from profiling_daemon.daemon.runtimes.events import (
     RuntimeRefused,
     Signal,
     TakenBack,
-    Timeline,
+    TimelineState,
 )
 from profiling_daemon.daemon.runtimes.journal import Journal
 from profiling_daemon.daemon.runtimes.notes import Notes, timeline_note
 from profiling_daemon.daemon.runtimes.origin import Peer
 from profiling_daemon.daemon.runtimes.runtime_socket import would_fill
 from profiling_daemon.daemon.runtimes.shares import Account
-from profiling_daemon.daemon.runtimes.surroundings import Surroundings
+from profiling_daemon.daemon.runtimes.surroundings import RuntimeSurroundings
 from profiling_daemon.daemon.runtimes.timeline_intake import TimelineIntake
 from profiling_daemon.daemon.source import TimelineSource
 from profiling_daemon.errors import ProfilingError
@@ -50,7 +50,7 @@ _UNFLUSHED = (
 )
 
 
-class Connection(Protocol):
+class ProfiledConnection(Protocol):
     """What a profile needs from its runtime's connection."""
 
     peer: Peer
@@ -76,8 +76,8 @@ class Profile:
 
     def __init__(
         self,
-        surroundings: Surroundings,
-        connection: Connection,
+        surroundings: RuntimeSurroundings,
+        connection: ProfiledConnection,
         info: x.RuntimeInfo,
         lineage: Lineage | None,
         raw_metadata: bytes,
@@ -152,7 +152,7 @@ class Profile:
     def resume(self, structure: list[bytes]) -> None:
         """Completes the taking back of a runtime, with the timeline packets from its journal."""
         self.intake.resume(structure)
-        if self._lifecycle.timeline is not Timeline.UNTOUCHED:
+        if self._lifecycle.timeline is not TimelineState.UNTOUCHED:
             self._clients.report_gap(self.source, "the daemon restarted")
 
     def report_unfinished(self) -> None:
@@ -271,7 +271,7 @@ class Profile:
         self.source.info = dataclasses.replace(
             self.source.info,
             timeline=self._lifecycle.timeline_flows,
-            activated=self._lifecycle.timeline is Timeline.DAEMON,
+            activated=self._lifecycle.timeline is TimelineState.DAEMON,
             categories=tuple(categories),
         )
         self._clients.announce(self.source)

@@ -12,7 +12,7 @@ from profiling_daemon.daemon.runtimes.events import Signal
 from profiling_daemon.daemon.runtimes.origin import Peer
 from profiling_daemon.daemon.runtimes.plugins import Plugin
 from profiling_daemon.daemon.runtimes.shares import Shares
-from profiling_daemon.daemon.runtimes.surroundings import Clients, Keeper, Surroundings
+from profiling_daemon.daemon.runtimes.surroundings import Clients, RuntimeSurroundings, SocketStore
 from profiling_daemon.daemon.source import TimelineSource
 from profiling_daemon.service.service import ProfilingService
 from protocol.extension import Refusal
@@ -26,13 +26,13 @@ class Roster:
         config: Config,
         service: ProfilingService,
         clients: Clients,
-        keeper: Keeper,
+        keeper: SocketStore,
         new_runtime_id: Callable[[], int],
     ) -> None:
         self.set_aside: dict[str, str] = {}  # the plug-ins that have failed, and why
         self.stopping = False
         shares = Shares(config.limits)
-        self._surroundings = Surroundings(config, service, clients, shares, new_runtime_id)
+        self._surroundings = RuntimeSurroundings(config, service, clients, shares, new_runtime_id)
         self._keeper = keeper
         self._connections: dict[RuntimeConnection, None] = {}  # an ordered set
         self._tally_of_departed = new_tally()

@@ -42,7 +42,7 @@ class Clients(Protocol):
         """Tells those who asked for a runtime why it is not profiled."""
 
 
-class Keeper(Protocol):
+class SocketStore(Protocol):
     """What holds each runtime's socket and journal for the next daemon, under a key."""
 
     def update(self, key: str) -> None:
@@ -53,7 +53,7 @@ class Keeper(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Surroundings:
+class RuntimeSurroundings:
     """What all runtimes have in common."""
 
     config: Config
