@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import construct as cs
 
@@ -20,6 +20,9 @@ FAMILY = 32
 DAEMON_INFO = "profiling-daemon"  # `Metadata.info` of the daemon
 LIBRARY_INFO = "profiling-daemon runtime"  # and of the Python library
 UNKNOWN_TIME = 0
+MAX_NOTES = 64  # of one runtime
+_MAX_TOPIC = 200  # characters
+_MAX_NOTE = 500
 # A `Gap`'s cause.
 TOO_SLOW = "the client was too slow, so the daemon dropped its oldest timeline data"
 
@@ -34,6 +37,22 @@ def run_tokens(metadata: Metadata) -> list[str]:
     return [
         word.removeprefix(RUN_TOKEN_PREFIX) for word in words if word.startswith(RUN_TOKEN_PREFIX)
     ]
+
+
+class RuntimeNote(NamedTuple):
+    """A sentence that a program wants its clients to see."""
+
+    topic: str
+    text: str
+
+    def shortened(self) -> "RuntimeNote":
+        """The same within the limits, and with any lone surrogate as an escape."""
+        topic, text = (part[: _MAX_NOTE + 1].encode(errors="backslashreplace") for part in self)
+        return RuntimeNote(_cut(topic.decode(), _MAX_TOPIC), _cut(text.decode(), _MAX_NOTE))
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
 
 
 class ExtensionPacket(Packet):
@@ -116,6 +135,7 @@ class RuntimeInfo(ExtensionPacket):
     activated: bool = False  # a client's request turned its timeline on, and not the program itself
     connected_ns: int = UNKNOWN_TIME  # when it first greeted a daemon, on the daemon's clock
     abilities: tuple[str, ...] = ()  # that it declared; see `producer.py`
+    notes: tuple[RuntimeNote, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,6 +215,13 @@ class CountedSince(ExtensionPacket):
     uids: tuple[int, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class AllNotes(ExtensionPacket):
+    """From the Python library: the notes that hold now, in place of all earlier ones."""
+
+    notes: tuple[RuntimeNote, ...]
+
+
 def _unpack_uids(data: bytes) -> tuple[int, ...]:
     if len(data) % 2:
         raise PeerError("it ends inside a counter's id")
@@ -225,6 +252,16 @@ def _json_object(text: str) -> dict[str, Any]:
 def _schemas() -> dict[int, Typed]:
     f = Fields("<")
     strings = as_tuple(cs.PrefixedArray(f.u32, f.string))
+    notes = adapt(
+        cs.FocusedSeq(
+            "pairs",
+            "count" / cs.Rebuild(f.u32, cs.len_(cs.this.pairs)),
+            cs.Check(cs.this.count <= MAX_NOTES),
+            "pairs" / cs.Array(cs.this.count, cs.Sequence(f.string, f.string)),
+        ),
+        lambda pairs: tuple(RuntimeNote(*pair) for pair in pairs),
+        list,
+    )
     # In one call, since there may be thousands.
     uids = adapt(cs.Prefixed(f.u32, cs.GreedyBytes), _unpack_uids, _pack_uids)
     layouts: dict[int, tuple[type, dict[str, Schema]]] = {
@@ -246,7 +283,7 @@ def _schemas() -> dict[int, Typed]:
                 "activated": _appended(cs.Flag, False),
                 "connected_ns": _appended(f.u64, UNKNOWN_TIME),
             }
-            | {"abilities": _appended(strings, ())},
+            | {"abilities": _appended(strings, ()), "notes": _appended(notes, ())},
         ),
         66: (RuntimeLeft, {"id": f.u64}),
         67: (Source, {"runtime": f.u64, "clock_offset_ns": f.i64, "remembered": cs.Flag}),
@@ -258,6 +295,7 @@ def _schemas() -> dict[int, Typed]:
         73: (OwnTimeline, {}),
         74: (Flushed, {"complete": cs.Flag}),
         75: (CountedSince, {"since_ns": f.u64, "uids": uids}),
+        76: (AllNotes, {"notes": notes}),
     }
     return {
         FAMILY << 26 | number << 16: Typed(kind, cs.Struct(**fields))

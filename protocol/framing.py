@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from protocol.codec import encode, with_header
 from protocol.errors import PeerError, SequenceNumbersError
-from protocol.extension import CountedSince, Flushed, Goodbye, OwnTimeline, Refusal
+from protocol.extension import AllNotes, CountedSince, Flushed, Goodbye, OwnTimeline, Refusal
 from protocol.packets import HEADER_SIZE, MAGIC, ByteOrder, Header
 
 MAX_PACKET_SIZE = 1 << 20  # of a body from a runtime: 256 times what Arm NN sends
@@ -39,7 +39,15 @@ _SHORTEST_BODIES = {
 } | {
     int.from_bytes(shortest[:4], "little"): (len(shortest) - HEADER_SIZE, 1)
     for shortest in map(
-        encode, [OwnTimeline(), Flushed(True), Refusal("", ""), Goodbye(""), CountedSince(0, ())]
+        encode,
+        [
+            OwnTimeline(),
+            Flushed(True),
+            Refusal("", ""),
+            Goodbye(""),
+            CountedSince(0, ()),
+            AllNotes(()),
+        ],
     )
 }
 

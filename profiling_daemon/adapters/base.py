@@ -95,7 +95,9 @@ class Adapter:
         except Exception as error:
             self.fail(error)
 
-    def require_version(self, version: str, lowest: tuple[int, ...], below: tuple[int, ...]) -> None:
+    def require_version(
+        self, version: str, lowest: tuple[int, ...], below: tuple[int, ...]
+    ) -> None:
         """Raises unless `lowest <= version < below`. Call it first in `install`."""
         numbers = tuple(int(number) for number in re.findall(r"\d+", version)[:3])
         if not lowest <= numbers < below:

@@ -243,6 +243,7 @@ def _amounts(loss: LossSummary, summary: Summary) -> list[str]:
 def _notes(summary: Summary) -> list[str]:
     notes = [f"{refusal.backend}: {refusal.reason}." for refusal in summary.refusals]
     for runtime in summary.runtimes.values():
+        notes += [f"{runtime.info.name}: {note.text}" for note in runtime.info.notes]
         for note in runtime.end.notes:
             goes_without_saying = note.topic is Topic.LATE_START and runtime.older_than_capture
             if not goes_without_saying:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from profiling_daemon.runtime.connection import Connection
 from profiling_daemon.runtime.greeting import PROGRAM_ABILITIES, greeting
 from profiling_daemon.runtime.native import select
+from profiling_daemon.runtime.notes import NoteBoard
 from profiling_daemon.runtime.recording import Recording
 from profiling_daemon.runtime.sockets import OwnSocket, Wakeup
 from profiling_daemon.runtime.spans import Tracer
@@ -34,6 +35,7 @@ class Agent:
         timeline: TimelineWriter,
         always_on: bool,
         abilities: Iterable[Ability] = PROGRAM_ABILITIES,
+        notes: NoteBoard | None = None,
     ) -> None:
         self.recording = Recording(tracer, timeline, always_on)
         self.service = ProfilingService(
@@ -41,6 +43,7 @@ class Agent:
         )
         self.connection: Connection | None = None
         self._greeting = greeting(pid, name, abilities)
+        self._notes = notes or NoteBoard()
         self._calls: deque[Callable[[], object]] = deque()
         self._wakeup = Wakeup()
 
@@ -58,7 +61,9 @@ class Agent:
 
     def attach(self, sock: OwnSocket, trusted: bool) -> None:
         """Greets the host at the other end. Only a `trusted` one is sent attributes."""
-        self.connection = Connection(sock, self._greeting, self.service, self.recording, trusted)
+        self.connection = Connection(
+            sock, self._greeting, self.service, self.recording, self._notes, trusted
+        )
         self.talk(Connection.send)
 
     def work(self) -> None:
@@ -114,7 +119,9 @@ class Agent:
         if self._calls:
             return 0
         if self.connection:
-            longest = min(longest, self.connection.seconds_until_spans)
+            longest = min(
+                longest, self.connection.seconds_until_spans, self.connection.seconds_until_notes
+            )
         due_ns = self.service.schedule.next_due
         if due_ns is not None:
             longest = min(longest, (due_ns - time.monotonic_ns()) / 1e9)

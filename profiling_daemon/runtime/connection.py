@@ -19,6 +19,7 @@ import select
 import time
 
 from profiling_daemon.runtime.encoder import Encoder
+from profiling_daemon.runtime.notes import NoteBoard
 from profiling_daemon.runtime.raw_clock import RawClock
 from profiling_daemon.runtime.recording import Recording
 from profiling_daemon.runtime.sockets import OwnSocket
@@ -44,6 +45,8 @@ _HURRY_SECONDS = 0.05  # how long after a pile we expect another
 _LOOK_SECONDS = 0.02
 _HURRIED_LOOK_SECONDS = 0.001
 
+_NOTES_SECONDS = 0.25  # between two sendings, so that a note in a loop floods no client
+
 
 class Connection:
     """Implements `Outlet`. Its methods raise `OSError` or `PeerError` once the host is lost."""
@@ -54,6 +57,7 @@ class Connection:
         greeting: p.Metadata,
         service: ProfilingService,
         recording: Recording,
+        notes: NoteBoard,
         trusted: bool,
     ) -> None:
         self.sock = sock
@@ -62,6 +66,8 @@ class Connection:
         self._greeting = greeting
         self._service = service
         self._recording = recording
+        self._notes = notes
+        self._notes_due = 0.0
         self._tracer = recording.tracer
         self._target = Target()
         self._write_buffer = WriteBuffer()
@@ -72,6 +78,7 @@ class Connection:
         self._hurry_until = 0.0
         # What our daemon was last told.
         self._told_refusal = ""
+        self._told_notes_version = 0
         self._told_complete = False
         self._greeting_timer = service.schedule.every(_GREETING_PERIOD_NS, self._greet)
         self._greet()
@@ -113,6 +120,16 @@ class Connection:
         return _HURRIED_LOOK_SECONDS if time.monotonic() < self._hurry_until else _LOOK_SECONDS
 
     @property
+    def seconds_until_notes(self) -> float:
+        """How soon `send` should tell of notes that have changed."""
+        return self._notes_due - time.monotonic() if self._owes_notes and self.ready else math.inf
+
+    @property
+    def _owes_notes(self) -> bool:
+        is_heard = self.extended and self.session is not None
+        return is_heard and self._notes.version != self._told_notes_version
+
+    @property
     def _has_spans(self) -> bool:
         return self._timeline_begun and bool(self._tracer.queue)
 
@@ -147,6 +164,7 @@ class Connection:
         """Starts to use the extension. Each new daemon says it, and has been told nothing yet."""
         self.extended = True
         self._told_refusal = ""
+        self._told_notes_version = 0
         self._told_complete = False
         if self.session:
             self.session.extended = True
@@ -184,6 +202,8 @@ class Connection:
     def send(self) -> None:
         """Writes what waits, and some batches of spans."""
         self._tell_refusals()
+        if self.seconds_until_notes <= 0:
+            self._tell_notes()
         pile = min(_PILE_SPANS, self._tracer.capacity / 2)
         hurried = self._timeline_begun and len(self._tracer.queue) >= pile
         if hurried:
@@ -197,8 +217,9 @@ class Connection:
             if not self._write_buffer.empty or len(self._tracer.queue) < enough_for_more:
                 return
 
-    def release_waiting_spans(self) -> None:
-        """Encodes the spans that wait to learn their inference, since the program may end first."""
+    def release_what_waits(self) -> None:
+        """Encodes the spans and notes that wait for a better time, since the program may end."""
+        self._tell_notes()
         if self._timeline_begun:
             self._encode([], everything=True)
 
@@ -242,6 +263,13 @@ class Connection:
             self._told_refusal = reason
             self.write(encode(x.Refusal("", reason)))
 
+    def _tell_notes(self) -> None:
+        """Tells our daemon the program's notes, when they have changed."""
+        if self._owes_notes:
+            self._told_notes_version = self._notes.version
+            self._notes_due = time.monotonic() + _NOTES_SECONDS
+            self.write(encode(x.AllNotes(self._notes.read())))
+
     def _tell_whether_complete(self) -> None:
         """Tells our daemon whether a sudden end would lose anything, when that has changed."""
         complete = self._recording.settled and not self._has_spans and not self._encoder.waiting
@@ -259,7 +287,7 @@ class Connection:
 
     def say_goodbye(self) -> None:
         """Sends the last packets. A daemon that misses the goodbye knows that it may lack more."""
-        self.release_waiting_spans()
+        self.release_what_waits()
         # No `Flushed` is to follow the goodbye.
         self._recording.settled = False
         self._told_complete = False

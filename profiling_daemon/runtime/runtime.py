@@ -26,6 +26,7 @@ from profiling_daemon.runtime.counters import ApplicationContext, CounterDefinit
 from profiling_daemon.runtime.declarations import MAX_NAMES, OTHER
 from profiling_daemon.runtime.execution import Execution, check_text
 from profiling_daemon.runtime.instruments import Instrument
+from profiling_daemon.runtime.notes import NoteBoard
 from profiling_daemon.runtime.sender import FLUSH_SECONDS, Sender
 from profiling_daemon.runtime.signals import with_callers_signals
 from profiling_daemon.runtime.spans import (
@@ -77,6 +78,7 @@ class Runtime:
         self._name = (name or _process_name())[:_MAX_NAME]
         self._always_on = bool(timeline) or os.environ.get(TIMELINE_VARIABLE) == "1"
         self._tracer = Tracer(buffer)
+        self._notes = NoteBoard()
         self._namesakes: dict[str, Iterator[int]] = {}  # numbers the networks of each name
         self._tripwire = self._tracer.tripwire
         self._tripwire.trip = self._note_use
@@ -193,6 +195,17 @@ class Runtime:
             parent = tracer.span_around(execution) if ahead_ns <= 0 else None
             tracer.put(RecordedSpan(execution, parent, tracer.thread.id))
 
+    def note(self, topic: str, text: str) -> None:
+        """Shows clients one sentence about this program, such as why a figure is missing.
+
+        A later note on the same topic replaces it, and an empty text withdraws it.
+        """
+        check_text("a note's topic", topic)
+        check_text("a note's text", text)
+        if self._notes.post(topic, text):
+            self._sender.agent.wake()
+            self._start_if_waiting()
+
     def add_backend(self, context: BackendContext) -> None:
         """Samples a backend, on the runtime's thread. A forked child does not inherit it."""
         if not isinstance(context, BackendContext):
@@ -214,7 +227,9 @@ class Runtime:
 
     def _prepare(self, on_first_use: bool) -> None:
         """Makes this process's sender, and starts it now or on first use."""
-        agent = Agent(os.getpid(), self._name, self._tracer, self.timeline, self._always_on)
+        agent = Agent(
+            os.getpid(), self._name, self._tracer, self.timeline, self._always_on, notes=self._notes
+        )
         agent.recording.on_drops = self._drops.add
         self._sender = Sender(agent, self._counters, self._address, self._address_is_named)
         self._tripwire.armed = on_first_use

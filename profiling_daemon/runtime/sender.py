@@ -198,7 +198,7 @@ class Sender:
         agent.talk(Connection.send)
         if self._recording.settled:
             self._drain(deadline)
-            agent.talk(Connection.release_waiting_spans)
+            agent.talk(Connection.release_what_waits)
             agent.talk(Connection.send)
         behind = agent.connection and not agent.connection.ready
         self._host_keeps_up = time.monotonic() < deadline and not behind

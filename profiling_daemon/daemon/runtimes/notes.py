@@ -6,7 +6,7 @@ from profiling_daemon.daemon.runtimes.events import TimelineNote, TimelineState
 from profiling_daemon.daemon.runtimes.journal import SLACK, Journal, note_entry, packet_entry
 from profiling_daemon.daemon.runtimes.lifecycle import Lifecycle
 from profiling_daemon.daemon.source import TimelineSource
-from protocol.packets import Metadata, Packet
+from protocol.packets import CounterDirectory, Metadata, Packet, TimelineDirectory
 
 _DECODED_WEIGHT = 5  # a directory is kept as it came, decoded, and encoded again
 
@@ -43,7 +43,7 @@ class Notes:
     @property
     def has_directory(self) -> bool:
         """Whether the runtime has sent a directory of either kind."""
-        return len(self._packets) > 1
+        return CounterDirectory in self._packets or TimelineDirectory in self._packets
 
     @property
     def memory(self) -> int:

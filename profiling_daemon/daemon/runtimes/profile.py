@@ -216,6 +216,11 @@ class Profile:
                 self._owes_goodbye = False
             case x.Flushed(complete):
                 self._owes_goodbye = not complete
+            case x.AllNotes(notes) if not self.notes.is_repeat(packet, raw):
+                self.notes.keep_packet(packet, raw, from_journal)
+                shortened = tuple(note.shortened() for note in notes)
+                self.source.info = dataclasses.replace(self.source.info, notes=shortened)
+                self.announce()
             case x.Refusal(reason=reason):
                 self._driver.tell(RuntimeRefused(reason[:_MAX_REFUSAL_TEXT]))
 

@@ -1,0 +1,42 @@
+"""What a program wants its clients to know, as one sentence for each topic."""
+
+import contextlib
+import itertools
+
+from protocol.extension import MAX_NOTES, RuntimeNote
+
+_CROWDED_OUT = RuntimeNote(
+    "profiling_daemon.notes", f"Older notes were dropped, since only {MAX_NOTES} are kept."
+)
+
+
+class NoteBoard:
+    """Any thread may use it, and a signal handler too, so it takes no lock."""
+
+    def __init__(self) -> None:
+        self.version = 0  # changes with the notes
+        self._versions = itertools.count(1)
+        self._texts: dict[str, str] = {}  # by topic, oldest first
+        self._overflowed = False
+
+    def post(self, topic: str, text: str) -> bool:
+        """Adds, replaces or withdraws a note, and says whether that changed anything."""
+        note = RuntimeNote(topic, text).shortened()
+        if self._texts.get(note.topic, "") == note.text:
+            return False
+        if note.text:
+            self._texts[note.topic] = note.text
+        else:
+            self._texts.pop(note.topic, None)
+        with contextlib.suppress(KeyError):  # another thread has made room
+            for oldest in list(self._texts)[:-MAX_NOTES]:
+                self._overflowed = True
+                del self._texts[oldest]
+        self.version = next(self._versions)
+        return True
+
+    def read(self) -> tuple[RuntimeNote, ...]:
+        notes = [RuntimeNote(topic, text) for topic, text in self._texts.copy().items()]
+        if self._overflowed:
+            notes.append(_CROWDED_OUT)
+        return tuple(notes[-MAX_NOTES:])
