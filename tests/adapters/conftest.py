@@ -22,7 +22,7 @@ def profiled(daemon, processes, monkeypatch):
         script = processes.home / "app.py"
         script.write_text((START if start else "") + textwrap.dedent(source))
         monkeypatch.setenv("PROFILING_DAEMON_TIMELINE", "1" if timeline else "0")
-        recorder = record(processes, *([] if timeline else ["--no-timeline"]))
+        recorder = record(processes)
         program = processes.start([python, script, *args])
         assert program.wait(timeout) == 0, program.err()
         report = stop(recorder)
