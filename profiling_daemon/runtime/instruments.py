@@ -45,6 +45,8 @@ class Measurement:
 class Instrument(abc.ABC):
     """Measures a stretch of a program. `with instrument:` starts and stops it."""
 
+    _is_on_span = False  # if so, its `_inferences` will be recorded
+
     @property
     def name(self) -> str:
         return type(self).__name__

@@ -211,6 +211,7 @@ class MeasuredSpan(Span):
         for instrument in self._instruments:
             if not isinstance(instrument, Instrument):
                 raise TypeError(f"expected an instance of an Instrument, not {instrument!r}")
+            instrument._is_on_span = True
 
     @catches_everywhere
     def __enter__(self) -> Self:
