@@ -17,6 +17,7 @@ class Recording:
         # The program is between tasks, and all that it recorded is on its way to the host.
         self.settled = False
         self.on_drops: Callable[[int], None] = lambda count: None
+        self.drops = 0  # all that `on_drops` has been told of
         self._unreported_drops = 0
         self.switch(always_on)
 
@@ -39,6 +40,7 @@ class Recording:
         """Passes the tracer's new drops to `on_drops`, and keeps them for the timeline."""
         drops = self.tracer.take_drops()
         if drops:
+            self.drops += drops
             self._unreported_drops += drops
             self.on_drops(drops)
 

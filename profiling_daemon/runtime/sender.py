@@ -210,11 +210,13 @@ class Sender:
         if not agent.connection:
             self._dial()
         self._write_last_values(deadline)
+        drops_in_values = self._recording.drops
         self._recording.switch(False)
         self._drain(deadline)
         if agent.connection and not agent.connection.drained:
             agent.talk(Connection.give_up)
-            agent.talk(self._write_own_values)  # which now count what was given up
+        if self._recording.drops != drops_in_values:
+            agent.talk(self._write_own_values)  # which now count the last spans that were dropped
         agent.talk(Connection.say_goodbye)
 
     def _write_last_values(self, deadline: float) -> None:
