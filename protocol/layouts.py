@@ -132,3 +132,13 @@ LAYOUTS = (LABEL, ENTITY, EVENT_CLASS, RELATIONSHIP, EVENT)  # by id
 def joined(*layouts: RecordLayout, order: str = "<", thread_id_size: int = 8) -> struct.Struct:
     """One `struct` for records that follow each other. It takes every field, ids included."""
     return struct.Struct(order + "".join(layout.format(thread_id_size) for layout in layouts))
+
+
+def joined_with_packed(name: str, *layouts: RecordLayout) -> struct.Struct:
+    """Like `joined`, but takes each field called `name` as little-endian bytes.
+
+    It is for a field that is constant: `struct` copies bytes far faster than it packs a large int.
+    """
+    fields = [field for layout in layouts for field in layout.fields]
+    codes = [f"{field.width()}s" if field.name == name else field.struct_code() for field in fields]
+    return struct.Struct("<" + "".join(codes))

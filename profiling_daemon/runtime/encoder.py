@@ -16,6 +16,7 @@ This runs for every span and holds the interpreter's lock, so it is written for 
 records are packed by one call, in which each line is one record.
 """
 
+from collections.abc import Callable
 from datetime import timedelta
 
 from profiling_daemon.runtime.attributes import Attributes
@@ -33,7 +34,7 @@ from profiling_daemon.runtime.spans import (
 from profiling_daemon.service.guids import GuidGenerator
 from profiling_daemon.service.timeline import event_class_guid, label_record
 from protocol.codec import encode
-from protocol.layouts import ENTITY, EVENT, RELATIONSHIP, joined
+from protocol.layouts import ENTITY, EVENT, RELATIONSHIP, RecordLayout, joined, joined_with_packed
 from protocol.packets import TimelineDirectory
 from protocol.timeline import Label, Link, encode_record, pack_records
 from protocol.vocabulary import DECLARATIONS, MEASUREMENT_PREFIX, TEXT_VALUE, AttributeKind, Word
@@ -52,24 +53,40 @@ _DATA = Link.DATA.value
 _LABEL = Link.LABEL.value
 
 # The GUIDs of words.
-_TYPE = GuidGenerator.static(Word.TYPE)
-_CHILD = GuidGenerator.static(Word.CHILD)
-_NESTED = GuidGenerator.static(Word.NESTED)
-_EXECUTION_OF = GuidGenerator.static(Word.EXECUTION_OF)
 _INFERENCE = GuidGenerator.static(Word.INFERENCE)
 _WORKLOAD_EXECUTION = GuidGenerator.static(Word.WORKLOAD_EXECUTION)
 _DROPPED_SPANS = GuidGenerator.static(Word.DROPPED_SPANS)
-_START_OF_LIFE = event_class_guid(Word.START_OF_LIFE)
-_END_OF_LIFE = event_class_guid(Word.END_OF_LIFE)
+
+
+def _packed(guid: int) -> bytes:
+    return guid.to_bytes(RELATIONSHIP.width("attribute"), "little")
+
+
+# Those that stand as a link's attribute, packed once.
+_TYPE = _packed(GuidGenerator.static(Word.TYPE))
+_CHILD = _packed(GuidGenerator.static(Word.CHILD))
+_NESTED = _packed(GuidGenerator.static(Word.NESTED))
+_EXECUTION_OF = _packed(GuidGenerator.static(Word.EXECUTION_OF))
+_START_OF_LIFE = _packed(event_class_guid(Word.START_OF_LIFE))
+_END_OF_LIFE = _packed(event_class_guid(Word.END_OF_LIFE))
 
 _NUMBER_PREFIX = f"{AttributeKind.NUMBER}:"
 _TIME_PREFIX = f"{AttributeKind.TIME}:"
 _TEXT_PREFIX = f"{AttributeKind.TEXT}:"
 
-_pack_link = joined(RELATIONSHIP).pack
-_pack_event = joined(EVENT, RELATIONSHIP).pack
-_pack_inference = joined(ENTITY, RELATIONSHIP, RELATIONSHIP, EVENT, RELATIONSHIP).pack
-_pack_layer = joined(ENTITY, RELATIONSHIP, RELATIONSHIP).pack
+
+def _packer(*layouts: RecordLayout) -> Callable[..., bytes]:
+    return joined_with_packed("attribute", *layouts).pack
+
+
+_pack_data = joined(RELATIONSHIP).pack
+_pack_link = _packer(RELATIONSHIP)
+_pack_event = _packer(EVENT, RELATIONSHIP)
+_pack_inference = _packer(ENTITY, RELATIONSHIP, RELATIONSHIP, EVENT, RELATIONSHIP)
+_pack_layer = _packer(ENTITY, RELATIONSHIP, RELATIONSHIP)
+_START_AND_END = (EVENT, RELATIONSHIP, EVENT, RELATIONSHIP)
+_pack_whole_layer = _packer(ENTITY, *[RELATIONSHIP] * 3, *_START_AND_END)
+_pack_whole_inner_layer = _packer(ENTITY, *[RELATIONSHIP] * 4, *_START_AND_END)
 
 
 class Encoder:
@@ -87,6 +104,8 @@ class Encoder:
         self._two_guids = guids.runs(2)
         self._three_guids = guids.runs(3)
         self._five_guids = guids.runs(5)
+        self._eight_guids = guids.runs(8)
+        self._nine_guids = guids.runs(9)
 
     def begin(self) -> list[bytes]:
         """The packets that start a timeline, or start it again for a host that has restarted."""
@@ -107,8 +126,10 @@ class Encoder:
                 self._pieces.append(item)
             elif item._start >= since or type(item) is RecordedSpan:
                 parent = item._parent
-                is_decided = parent is None or parent._sent is not None  # which saves a call
-                if is_decided or everything or not self.waiting.keeps(item):
+                if parent is not None and parent._sent is not None:
+                    if not self._send_plain_layer(item, parent, parent._sent):
+                        self._finish(item)
+                elif parent is None or everything or not self.waiting.keeps(item):
                     self._finish(item)
         return self._take_packets()
 
@@ -123,6 +144,50 @@ class Encoder:
         declarations.clear()
         self._pieces.clear()
         return packets
+
+    def _send_plain_layer(self, span: Span, parent: Span, parents_place: Place) -> bool:
+        """A shortcut for the commonest span: a known layer with nothing in it or on it.
+
+        It sends what `_finish` would, with one call to pack. For any other span it returns False.
+        """
+        if span._sent or span._attributes or span._outlived or type(span) is not Span:
+            return False
+        around, inference, network, is_layer = parents_place
+        if inference == _NOBODY or around == _NOBODY or (is_layer and enclosing(parent) is None):
+            return False
+        thread = span._thread
+        try:
+            workload = self._declarations.workloads[network, span._subject]
+        except Exception:  # it is new, or has a name that `_finish` must count as a drop
+            return False
+        if around == inference:
+            guid, typed, of, child, start, started, end, ended = next(self._eight_guids)
+            piece = _pack_whole_layer(
+                _ENTITY, guid,
+                _LINK, _LABEL, typed, guid, _WORKLOAD_EXECUTION, _TYPE,
+                _LINK, _RETENTION, of, workload, guid, _EXECUTION_OF,
+                _LINK, _RETENTION, child, inference, guid, _CHILD,
+                _EVENT, span._start, thread, start,
+                _LINK, _EXECUTION, started, guid, start, _START_OF_LIFE,
+                _EVENT, span._end, thread, end,
+                _LINK, _EXECUTION, ended, guid, end, _END_OF_LIFE,
+            )  # fmt: skip
+        else:
+            guid, typed, of, child, nested, start, started, end, ended = next(self._nine_guids)
+            piece = _pack_whole_inner_layer(
+                _ENTITY, guid,
+                _LINK, _LABEL, typed, guid, _WORKLOAD_EXECUTION, _TYPE,
+                _LINK, _RETENTION, of, workload, guid, _EXECUTION_OF,
+                _LINK, _RETENTION, child, inference, guid, _CHILD,
+                _LINK, _RETENTION, nested, around, guid, _NESTED,
+                _EVENT, span._start, thread, start,
+                _LINK, _EXECUTION, started, guid, start, _START_OF_LIFE,
+                _EVENT, span._end, thread, end,
+                _LINK, _EXECUTION, ended, guid, end, _END_OF_LIFE,
+            )  # fmt: skip
+        self._pieces.append(piece)
+        span._sent = (guid, inference, network, True)
+        return True
 
     def _finish(self, span: Span) -> None:
         """Sends all that has not been sent of a span that has ended."""
@@ -225,7 +290,7 @@ class Encoder:
                 self._add_data(guid, TEXT_VALUE, label(_TEXT_PREFIX, name), before=text)
 
     def _add_data(self, head: int, value: int, label: int, before: bytes = b"") -> None:
-        link = _pack_link(_LINK, _DATA, self._next_guid(), head, value, label)
+        link = _pack_data(_LINK, _DATA, self._next_guid(), head, value, label)
         self._pieces.append(before + link)
 
 

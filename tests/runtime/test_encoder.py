@@ -1,5 +1,7 @@
 """The library's packets, held against a producer's rules in docs/protocol.md."""
 
+import gc
+import sys
 import tracemalloc
 from datetime import timedelta
 
@@ -8,6 +10,7 @@ import pytest
 from profiling_daemon import CpuTimer, Execution, Runtime
 from profiling_daemon.runtime.declarations import MAX_NAMES, OTHER
 from profiling_daemon.runtime.encoder import Encoder
+from profiling_daemon.service.guids import GuidGenerator
 from protocol.packets import HEADER_SIZE, STANDARD_PACKET_SIZE
 from protocol.sifting import is_marked
 from protocol.structure import Structure
@@ -42,10 +45,10 @@ class Wire:
         known = self.structure()
         return [
             (
-                known.mark(o.network, "name"),
-                known.mark(o.layer, "name"),
+                known.property_of(o.network, "name"),
+                known.property_of(o.layer, "name"),
                 known.layer_type(o.layer),
-                known.mark(w, "backendId"),
+                known.property_of(w, "backendId"),
             )
             for w, o in known.owners().items()
         ]
@@ -130,6 +133,46 @@ def test_distinct_request_ids_grow_nothing(runtime):
         tracemalloc.stop()
     assert len(ours.traces) < 300
     assert not any(map(is_marked, packets))
+
+
+def test_a_million_distinct_ids_grow_nothing(runtime):
+    wire = Wire(runtime)
+    names = [f"id{number}" for number in range(25)]  # many on each span, to keep the test short
+
+    def serve(numbers):
+        ids_sent = 0
+        for number in numbers:
+            with runtime.span("request", **{name: f"#{name}.{number}" for name in names}):
+                pass
+            ids_sent += b"".join(wire.take()).count(b"#id")
+        gc.collect()
+        return ids_sent, sys.getallocatedblocks()
+
+    _, before = serve(range(100))
+    ids_sent, after = serve(range(100, 40_100))
+    assert ids_sent >= 1_000_000
+    assert after - before < 1000
+
+
+def test_the_shortcut_for_plain_layers_sends_the_same_records(runtime, monkeypatch):
+    def records():
+        wire = Wire(runtime)
+        for _ in range(3):
+            with runtime.span("request"):
+                for name in ("resize", "block", "resize"):
+                    with runtime.span(name):
+                        for _ in range(3 if name == "block" else 0):
+                            with runtime.span("conv"):
+                                pass
+        for order, span in enumerate(wire.tracer.queue):
+            span._start = wire.tracer.since + order
+            span._end = span._start + 1000
+        wire.encoder = Encoder(wire.tracer, GuidGenerator())
+        return wire.records(marked=False)
+
+    with_shortcut = records()
+    monkeypatch.setattr(Encoder, "_send_plain_layer", lambda *_: False)
+    assert with_shortcut == records()
 
 
 def test_every_kind_of_name_is_bounded(runtime):
