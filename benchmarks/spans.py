@@ -111,7 +111,11 @@ def spans(bench):
 
 
 def busy(bench):
-    """The sending thread needs the interpreter's lock, and this program gives it up only when made to."""
+    """The sending thread needs the interpreter's lock, and this program gives it up only when made to.
+
+    The program is measured in CPU time, its sending thread's included. On an idle machine that is
+    the elapsed time, and on a busy one it leaves out the time that other work had the core.
+    """
 
     def side(seconds=3):
         with bench.scene() as (processes, _):
@@ -119,11 +123,13 @@ def busy(bench):
             recorder = record(processes)
             with Runtime(f"unix:{processes.home}/runtimes", timeline=True, buffer=1000) as runtime:
                 wait_until(lambda: runtime.connected)
-                end = time.monotonic() + seconds
-                while time.monotonic() < end:
-                    with runtime.span("detect"):
-                        pass
-            return (inference_count(stop(recorder)) / seconds,)
+                start = time.process_time()
+                while time.process_time() < start + seconds:
+                    for _ in range(1000):  # reading this clock is a system call
+                        with runtime.span("detect"):
+                            pass
+            spent = time.process_time() - start
+            return (inference_count(stop(recorder)) / spent,)
 
     [[rate]] = medians(side)
     yield Row(
