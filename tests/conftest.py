@@ -1,6 +1,7 @@
 import compileall
 import contextlib
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tests.processes import ROOT, Classifier, Daemon, Namespace, Processes
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, every process that a test starts would ignore it
 
 
 def pytest_sessionstart():

@@ -32,7 +32,8 @@ def test_a_host_that_knows_only_standard_pipe_gets_counters_and_nothing_else(dae
     runtime.count(7)
     runtime.sock.close()
     assert host.read_until("Frames", 7) == 7
-    assert f"{prefix}_test" not in [category.name for category in host.expect(p.CounterDirectory).categories]
+    while categories.keys() != {"host"}:  # its two contexts may leave in one directory or in two
+        categories = {category.name: category for category in host.expect(p.CounterDirectory).categories}
     assert not [packet for packet in host.received if type(packet).__module__ == x.__name__]
 
 
