@@ -24,6 +24,7 @@ app.command()(live.counters)
 app.command()(live.watch)
 app.command()(live.top)
 app.command(context_settings=_TAKES_A_PROGRAM)(recording.run)
+app.command("exec", context_settings=_TAKES_A_PROGRAM)(recording.exec_)
 app.command()(recording.record)
 app.command()(captures.report)
 app.command()(captures.diff)
@@ -48,5 +49,5 @@ def _root(
 ) -> None:
     """See where the time goes in neural networks on Linux, live and from another machine.
 
-    Start with `demo`, or with `run -- ./your_program`.
+    Start with `demo`, or with `run -- python app.py`.
     """

@@ -1,4 +1,4 @@
-"""What `run` inherited from its parent, so that the program can inherit the same."""
+"""What `run` or `exec` inherited from its parent, so that the program can inherit the same."""
 
 import os
 import signal
@@ -26,12 +26,12 @@ class Inheritance:
         ignored: set[int] = {
             number for number in _SETTABLE if signal.getsignal(number) == signal.SIG_IGN
         }
-        ignored -= _IGNORED_BY_PYTHON - _ignored_by_parent_shell()
+        ignored -= _IGNORED_BY_PYTHON - _ignored_by_parent_shell() - _ignored_by_systemd()
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
         return cls(ignored, set(blocked), _original_environment())
 
     def restore_signals(self) -> None:
-        """Puts the signals back as they were. The child calls this between fork and exec."""
+        """Puts the signals back as they were. Call this just before the program is executed."""
         for number in _SETTABLE:
             signal.signal(number, signal.SIG_IGN if number in self.ignored else signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, self.blocked)
@@ -42,6 +42,12 @@ def _original_environment() -> dict[str, str]:
     entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
     pairs = (entry.partition("=") for entry in entries)
     return {name: value for name, equals, value in pairs if name and equals}
+
+
+def _ignored_by_systemd() -> set[int]:
+    """systemd starts a unit's command with SIGPIPE ignored, unless the unit says otherwise."""
+    is_units_command = os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid())
+    return {signal.SIGPIPE} if is_units_command else set()
 
 
 def _ignored_by_parent_shell() -> set[int]:

@@ -14,13 +14,11 @@ import asyncio
 import contextlib
 import ctypes
 import os
-import shutil
 import signal
 import subprocess
-from pathlib import Path
 
+from profiling_daemon.cli.executable import NotStartedError
 from profiling_daemon.cli.inheritance import Inheritance
-from profiling_daemon.errors import ProfilingError
 
 STOPPING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 PASSED_ON = STOPPING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
@@ -28,31 +26,11 @@ PASSED_ON = STOPPING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
 # `timeout` and systemd signal us first, and the other processes a moment later.
 _SETTLING_SECONDS = 0.05
 _PR_SET_CHILD_SUBREAPER = 36
-_NOT_EXECUTABLE = 126  # as in a shell
-_NOT_FOUND = 127
 _WITNESS = """
 import signal, sys
 for question in sys.stdin:
     print(*(int(signal.sigwait([number])) for number in signal.sigpending()), flush=True)
 """
-
-
-class NotStartedError(ProfilingError):
-    """The program could not be run. `status` is the exit status that a shell would give."""
-
-    def __init__(self, name: str, cause: str | None, status: int) -> None:
-        super().__init__(f"cannot run {name}: {cause}")
-        self.status = status
-
-
-def find(name: str) -> Path:
-    """Returns the file that a command's first word stands for, or raises `NotStartedError`."""
-    found = shutil.which(name)
-    if found:
-        return Path(found)
-    if shutil.which(name, os.F_OK) or ("/" in name and os.path.exists(name)):
-        raise NotStartedError(name, "it is not executable", _NOT_EXECUTABLE)
-    raise NotStartedError(name, "there is no such program", _NOT_FOUND)
 
 
 class Program:
@@ -97,8 +75,7 @@ class Program:
             )
         except OSError as error:
             self._witness.close()
-            status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
-            raise NotStartedError(command[0], error.strerror, status) from None
+            raise NotStartedError.from_error(command[0], error) from None
         for number in too_early:
             os.kill(self._process.pid, number)
 

@@ -13,17 +13,18 @@ import secrets
 import signal
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
 from profiling_daemon.address import RUN_VARIABLE, TIMELINE_VARIABLE, Address
-from profiling_daemon.cli import loop
+from profiling_daemon.cli import hook, loop
+from profiling_daemon.cli.executable import NotStartedError, find
 from profiling_daemon.cli.inheritance import Inheritance
 from profiling_daemon.cli.launch import reach_daemon
 from profiling_daemon.cli.notices import notice
 from profiling_daemon.cli.output import check_not_input
-from profiling_daemon.cli.program import PASSED_ON, NotStartedError, Program, find
+from profiling_daemon.cli.program import PASSED_ON, Program
 from profiling_daemon.cli.text import say, silence_stdout
 from profiling_daemon.client.events import StreamEvent
 from profiling_daemon.client.recorder import Recorder
@@ -31,11 +32,6 @@ from profiling_daemon.errors import CaptureError
 from protocol.extension import Refusal, RuntimeInfo, Scope
 
 _PERIOD = 0.1  # seconds between samples
-_NO_RUNTIME = (
-    "no runtime connected. An Arm NN program must set "
-    "CreationOptions.m_ProfilingOptions.m_EnableProfiling, "
-    "and a Python program must make a profiling_daemon.Runtime()"
-)
 _NO_INFERENCE = "No inference was recorded. If some ran, set m_TimelineEnabled in the program."
 _TIMELINE_LEFT_OFF = "No inference was recorded, because of --no-timeline."
 
@@ -48,6 +44,7 @@ class Request:
     output: Path | None
     force: bool
     timeline: bool
+    adapters: bool
     address: Address | None
     tls: Path | None
 
@@ -67,6 +64,11 @@ class _Outcome:
 def run(request: Request) -> int:
     """Runs and reports on the program. Returns its exit status, as a shell would give it."""
     inheritance = Inheritance.read()
+    if request.adapters:
+        environment = hook.added_to(inheritance.environment, "run")
+    else:
+        environment = hook.removed_from(inheritance.environment)
+    inheritance = replace(inheritance, environment=environment)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, Linux discards exit statuses
     signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
     stop_signals = [number for number in loop.stop_signals() if number not in inheritance.ignored]
@@ -164,7 +166,7 @@ def _report(request: Request, outcome: _Outcome) -> None:
     result = document(read(outcome.capture))
     if not result["runtimes"]:
         warn_of_losses(result)
-        say(_NO_RUNTIME)
+        _say_what_was_looked_for(request.adapters)
         return
     blame = blame_timeline(outcome.status, outcome.timelines, result)
     if NO_TIMELINE in result["notes"]:
@@ -175,3 +177,17 @@ def _report(request: Request, outcome: _Outcome) -> None:
     sys.stdout.flush()
     for line in blame:
         say(line)
+
+
+def _say_what_was_looked_for(adapters: bool) -> None:
+    from profiling_daemon.adapters.frameworks import FRAMEWORKS
+
+    frameworks = ", ".join(dict.fromkeys(title for title, _, _ in FRAMEWORKS.values()))
+    say("no runtime connected. `run` looked for:")
+    if adapters:
+        say(f"- a Python, 3.11 or later, that imports one of: {frameworks}")
+        say("  (it cannot get into one that is started with -I, -E or -S, or a new PYTHONPATH)")
+    say("- a Python program that makes a profiling_daemon.Runtime()")
+    say("- an Arm NN program that sets CreationOptions.m_ProfilingOptions.m_EnableProfiling")
+    if not adapters:
+        say(f"Because of --no-adapters, it did not look for: {frameworks}")

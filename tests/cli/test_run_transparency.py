@@ -1,4 +1,4 @@
-"""A program under `run` fares as it does under `env`, which simply becomes it."""
+"""A program under `run` or `exec` fares as it does under `env`, which simply becomes it."""
 
 import os
 import pty
@@ -16,6 +16,7 @@ from tests.processes import CLI, limit
 from tests.waiting import TIMEOUT, wait_until
 
 RUN = [*CLI, "run", "--"]
+EXEC = [*CLI, "exec", "--"]
 SPAN = "import profiling_daemon\nruntime = profiling_daemon.Runtime()\nwith runtime.span('quick'): pass\n"
 # Names each signal as it comes, and ends at SIGALRM. It takes them one by one, so that two are not merged into one.
 LISTENER = """
@@ -32,14 +33,14 @@ pytestmark = pytest.mark.usefixtures("daemon")
 either = pytest.mark.parametrize("wrapper", [["env"], RUN], ids=["env", "run"])
 
 
-def under_both(command, prefix=(), **options):
-    """What the command prints, and its status, which must be the same under `env` and `run`."""
+def under_each(command, prefix=(), **options):
+    """What the command prints, and its status, which must be the same under `env`, `run` and `exec`."""
     results = []
-    for wrapper in (["env"], RUN):
+    for wrapper in (["env"], RUN, EXEC):
         result = subprocess.run([*prefix, *wrapper, *command], capture_output=True, timeout=TIMEOUT, **options)
         assert b"Traceback" not in result.stderr
         results.append((result.stdout, result.returncode))
-    assert results[1] == results[0]
+    assert results[1:] == [results[0]] * 2
     return results[0]
 
 
@@ -86,7 +87,7 @@ def python(wrapper, source, home):
 
 
 def test_the_status_survives_an_ignored_sigchld():
-    assert under_both(["sh", "-c", "exit 7"], ["env", "--ignore-signal=CHLD"]) == (b"", 7)
+    assert under_each(["sh", "-c", "exit 7"], ["env", "--ignore-signal=CHLD"]) == (b"", 7)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_the_status_survives_an_ignored_sigchld():
     ids=["default", "ignored and blocked", "SIGPIPE ignored"],
 )
 def test_ignored_and_blocked_signals_are_inherited(prefix):
-    masks, _ = under_both(["grep", "-E", "^Sig(Ign|Blk)", "/proc/self/status"], prefix)
+    masks, _ = under_each(["grep", "-E", "^Sig(Ign|Blk)", "/proc/self/status"], prefix)
     assert masks.count(b"\n") == 2
 
 
@@ -107,18 +108,40 @@ def test_ignored_and_blocked_signals_are_inherited(prefix):
 def test_descriptors_are_inherited_and_none_is_added(home, redirections):
     source = "import os; fds = [n for n in range(99) if os.path.exists(f'/proc/self/fd/{n}')]\n"
     source += "print(fds, file=open('listed', 'a'))"
-    result = under_both([sys.executable, "-c", source], ["sh", "-c", f'exec "$@" {redirections}', "sh"])
-    under_env, under_run = (home / "listed").read_text().splitlines()
-    assert (result, under_run) == ((b"", 0), under_env)
+    result = under_each([sys.executable, "-c", source], ["sh", "-c", f'exec "$@" {redirections}', "sh"])
+    under_env, under_run, under_exec = (home / "listed").read_text().splitlines()
+    assert (result, under_run, under_exec) == ((b"", 0), under_env, under_env)
 
 
-def test_the_environment_gains_only_our_variables():
-    given = {name: value for name, value in os.environb.items() if not name.startswith((b"LC_", b"LANG"))}
+@pytest.mark.parametrize(
+    ("words", "gained"),
+    [
+        ("run --no-adapters", "RUN TIMELINE"),
+        ("run", "RUN TIMELINE ADAPTERS DEPENDENCIES PYTHONPATH"),
+        ("exec", "ADAPTERS DEPENDENCIES PYTHONPATH"),
+        ("exec --timeline", "TIMELINE ADAPTERS DEPENDENCIES PYTHONPATH"),
+    ],
+)
+def test_the_environment_gains_only_our_variables(words, gained):
+    left_out = (b"LC_", b"LANG", b"PYTHONPATH")
+    given = {name: value for name, value in os.environb.items() if not name.startswith(left_out)}
     given[b"ODD"] = b"\xff=\n"
-    printed = subprocess.run([*RUN, "env", "-0"], env=given, capture_output=True, check=True).stdout
+    printed = subprocess.check_output([*CLI, *words.split(), "--", "env", "-0"], env=given)
     found = dict(entry.split(b"=", 1) for entry in printed.split(b"\0")[:-1])
-    assert found.pop(b"PROFILING_DAEMON_RUN")
-    assert found == given | {b"PROFILING_DAEMON_TIMELINE": b"1"}
+    assert given.items() <= found.items()
+    added = {name.decode().removeprefix("PROFILING_DAEMON_") for name in found.keys() - given.keys()}
+    assert added == set(gained.split())
+    assert found.get(b"PROFILING_DAEMON_TIMELINE", b"1") == b"1"
+
+
+def test_exec_keeps_its_process_id(processes):
+    process = processes.start([*EXEC, "sh", "-c", "echo $$"])
+    assert (process.wait(TIMEOUT), process.out(), process.err()) == (0, f"{process.pid}\n", "")
+
+
+def test_a_units_command_keeps_the_sigpipe_that_systemd_ignores():
+    as_systemd_does = ["sh", "-c", 'trap "" PIPE; SYSTEMD_EXEC_PID=$$ exec "$@"', "sh"]
+    assert under_each(["sh", "-c", "kill -PIPE $$; echo alive"], as_systemd_does) == (b"alive\n", 0)
 
 
 def test_nested_runs_each_add_a_token():
@@ -131,7 +154,7 @@ def test_a_program_that_cannot_start_gives_the_same_status(home, name, status):
     (home / "plain").touch()
     (home / "orphan").write_text("#!/no/such/interpreter\n")
     (home / "orphan").chmod(0o755)
-    assert under_both([name], ["env", f"PATH={home}:/usr/bin:/bin"]) == (b"", status)
+    assert under_each([name], ["env", f"PATH={home}:/usr/bin:/bin"]) == (b"", status)
 
 
 @either
@@ -198,4 +221,4 @@ def test_ctrl_z_stops_the_job_and_fg_gives_it_the_terminal_again(terminal, home,
 
 def test_the_status_survives_a_report_that_cannot_be_printed():
     command = [sys.executable, "-c", SPAN + "raise SystemExit(7)"]
-    assert under_both(command, ["sh", "-c", 'exec "$@" >/dev/full', "sh"]) == (b"", 7)
+    assert under_each(command, ["sh", "-c", 'exec "$@" >/dev/full', "sh"]) == (b"", 7)

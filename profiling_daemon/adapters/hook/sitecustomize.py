@@ -7,7 +7,7 @@ The plan: `cli/hook.py` puts this folder on PYTHONPATH, so Python imports this f
 It takes the folder off `sys.path` again, adds two finders, and runs the `sitecustomize` that it
 hid. Nothing else of ours is loaded until the program asks for one of these:
 
-    import torch               # `_FrameworkWatch` starts the adapters, once torch has loaded
+    import torch               # an `ImportWatch` starts the adapters, once torch has loaded
     import profiling_daemon    # `_LibraryLender` gives our copy, unless the program has one
 
 Any Python may read this file, back to 2.7. So it has no f-strings, and its types are in comments.
@@ -18,66 +18,22 @@ import sys
 
 TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
-    from typing import Any
+    from importlib.machinery import ModuleSpec  # noqa: F401
+    from types import ModuleType  # noqa: F401
+    from typing import Any  # noqa: F401
 
 _LIBRARY = "profiling_daemon"
-_FRAMEWORKS = os.environ.get("PROFILING_DAEMON_ADAPTERS", "").split()
 _HOOK_FOLDER = os.path.dirname(os.path.abspath(__file__))
-_LIBRARY_FOLDER = os.path.dirname(os.path.dirname(_HOOK_FOLDER))
+_ADAPTERS_FOLDER = os.path.dirname(_HOOK_FOLDER)
+_LIBRARY_FOLDER = os.path.dirname(_ADAPTERS_FOLDER)
 _PYTHON = sys.version_info[:2]
 _OLDEST_PYTHON = (3, 11)
-_OLDEST_WITH_FIND_SPEC = (3, 4)
+_OLDEST_WATCHED_PYTHON = (3, 6)  # it can read `import_watch.py`
 _TOO_OLD = "it is Python {}.{}, and profiling needs {}.{} or later".format(
     *(_PYTHON + _OLDEST_PYTHON)
 )
 
 _explained = set()  # type: set[str]
-
-
-class _FrameworkWatch:
-    """Finds a framework as Python would, and has the adapters start once it has loaded.
-
-    Finding is not enough: libraries look for frameworks that they never import.
-    """
-
-    def __init__(self):
-        # type: () -> None
-        self._finding = set()  # type: set[str]
-
-    def find_spec(self, name, path=None, target=None):
-        # type: (str, Any, ModuleType | None) -> ModuleSpec | None
-        if name not in _FRAMEWORKS or name in self._finding:
-            return None
-        self._finding.add(name)
-        try:
-            spec = _find(name, path, target)
-        finally:
-            self._finding.discard(name)
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _FrameworkLoader(spec)  # type: ignore[assignment]
-        return spec
-
-
-class _FrameworkLoader:
-    """Stands in for a framework's loader. The framework itself sees only the real one."""
-
-    def __init__(self, spec):
-        # type: (ModuleSpec) -> None
-        self._spec = spec
-        self._loader = spec.loader  # type: Any
-
-    def __getattr__(self, name):
-        # type: (str) -> Any
-        return getattr(object.__getattribute__(self, "_loader"), name)
-
-    def exec_module(self, module):
-        # type: (ModuleType) -> None
-        self._spec.loader = self._loader
-        module.__loader__ = self._loader
-        self._loader.exec_module(module)
-        _start_adapters()
 
 
 class _LibraryLender:
@@ -91,15 +47,6 @@ class _LibraryLender:
             _explain(_TOO_OLD)
             return None
         return _library_spec()
-
-
-def _find(name, path, target):
-    # type: (str, Any, ModuleType | None) -> ModuleSpec | None
-    for finder in list(sys.meta_path):
-        spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-        if spec is not None:
-            return spec
-    return None
 
 
 def _library_spec():
@@ -158,6 +105,29 @@ def _explain(reason):
         return
 
 
+def _watch_imports():
+    # type: () -> None
+    if _PYTHON < _OLDEST_WATCHED_PYTHON:
+        _explain(_TOO_OLD)
+        return
+    frameworks = _read_module("frameworks")["FRAMEWORKS"]
+    watch = _read_module("import_watch")["ImportWatch"]
+    watch(frameworks, lambda name, module: _start_adapters()).start()
+    sys.meta_path.append(_LibraryLender())
+    if any(name in sys.modules for name in frameworks):  # a .pth file has imported it
+        _start_adapters()
+
+
+def _read_module(name):
+    # type: (str) -> dict[str, Any]
+    """The names in a module of `adapters`. Importing it would import the whole library."""
+    names = {"__name__": _LIBRARY + ".adapters." + name}
+    path = os.path.join(_ADAPTERS_FOLDER, name + ".py")
+    with open(path, "rb") as file:
+        exec(compile(file.read(), path, "exec"), names)
+    return names
+
+
 def _leave_the_path():
     # type: () -> None
     for entry in list(sys.path):
@@ -174,9 +144,6 @@ def _run_hidden_sitecustomize():
 
 
 _leave_the_path()
-if _FRAMEWORKS and _PYTHON >= _OLDEST_WITH_FIND_SPEC:
-    sys.meta_path.insert(0, _FrameworkWatch())
-    sys.meta_path.append(_LibraryLender())
-    if any(name in sys.modules for name in _FRAMEWORKS):  # a .pth file has imported it
-        _start_adapters()
+if os.environ.get("PROFILING_DAEMON_ADAPTERS"):
+    _watch_imports()
 _run_hidden_sitecustomize()

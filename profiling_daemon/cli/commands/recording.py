@@ -1,4 +1,4 @@
-"""The commands that make a capture."""
+"""The commands that start a program to be profiled, or make a capture."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,11 +15,13 @@ from profiling_daemon.cli.options import (
     duration_option,
 )
 
+Command = Annotated[
+    list[str], typer.Argument(metavar="-- COMMAND", help="The program and its arguments.")
+]
+
 
 def run(
-    command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND", help="The program and its arguments.")
-    ],
+    command: Command,
     output: Annotated[
         Path | None,
         typer.Option("-o", "--output", metavar="FILE", help="Keep the capture in this file."),
@@ -31,10 +33,23 @@ def run(
             "--no-timeline", help="Turn no timeline on: record counters, and what flows anyway."
         ),
     ] = False,
+    no_adapters: Annotated[
+        bool,
+        typer.Option("--no-adapters", help="Leave Python's frameworks, and PYTHONPATH, alone."),
+    ] = False,
     connect: Connect = None,
     tls: Tls = None,
 ) -> None:
-    """Run a program with its timeline on, and report.
+    """Profile a PyTorch, ONNX Runtime, LiteRT or Arm NN program, and report.
+
+    \b
+    With no edit, in any Python 3.11 or later that the command starts:
+    - PyTorch: each inference, and each module in it;
+    - ONNX Runtime: each run, and the nodes of some;
+    - LiteRT: each invocation;
+    - pyarmnn: each inference, and each layer.
+    Also Arm NN programs that set m_EnableProfiling, and the spans of a
+    Python program that makes a profiling_daemon.Runtime().
 
     Only the program and its children are touched. A daemon is started if none runs. The exit
     status is the program's.
@@ -52,8 +67,28 @@ def run(
     """
     from profiling_daemon.cli import run
 
-    request = run.Request(command, output, force, not no_timeline, connect, tls)
+    request = run.Request(command, output, force, not no_timeline, not no_adapters, connect, tls)
     raise typer.Exit(run.run(request))
+
+
+def exec_(
+    command: Command,
+    timeline: Annotated[
+        bool,
+        typer.Option(
+            "--timeline", help="Record layers from the start, without waiting for a client to ask."
+        ),
+    ] = False,
+) -> None:
+    """Become a program, with its Python frameworks profiled: for a service.
+
+    PyTorch, ONNX Runtime and LiteRT then show in `top`, `record` and `metrics`, whenever a daemon
+    runs. The program keeps this process's id, signals and descriptors. No daemon is started, and
+    nothing is recorded or printed.
+    """
+    from profiling_daemon.cli.become import become
+
+    raise typer.Exit(become(command, timeline))
 
 
 def record(
