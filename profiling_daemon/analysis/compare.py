@@ -154,17 +154,20 @@ def _compare_networks(
     least_impact_ns = _LEAST_IMPACT * (inferences["old_p50_ns"] or 0)
     old_layers = old.summary.layers if old else {}
     new_layers = new.summary.layers if new else {}
+    new_with_layers = new.summary.inferences_with_layers if new else 0
     layers = []
     for before, after in _pair_layers(_named_layers(old_layers), _named_layers(new_layers)):
         old_timings = old_layers[before] if before else None
         new_timings = new_layers[after] if after else None
         runs_per_inference = 1.0
-        if new_timings and new_inferences:
-            runs_per_inference = new_timings.durations.count / new_inferences.durations.count
+        if new_timings and new_with_layers:
+            runs_per_inference = new_timings.durations.count / new_with_layers
         change = _change(old_timings, new_timings, threshold, least_impact_ns / runs_per_inference)
         side_without_it = {"added": old, "removed": new}.get(change["status"])
         if side_without_it and None in side_without_it.layer_names:
             change["status"] = "unnamed"
+        elif side_without_it and not side_without_it.layer_names:
+            change["status"] = "unrecorded"
         layer = after or before
         assert layer
         layers.append(
@@ -177,7 +180,14 @@ def _compare_networks(
         )
     layers.sort(key=lambda row: -abs((row["new_p50_ns"] or 0) - (row["old_p50_ns"] or 0)))
     title = either.summary.network.title
-    return {"process": either.process, "title": title, "inferences": inferences, "layers": layers}
+    return {
+        "process": either.process,
+        "title": title,
+        "inferences": inferences,
+        "old_inferences_with_layers": old.summary.inferences_with_layers if old else 0,
+        "new_inferences_with_layers": new_with_layers,
+        "layers": layers,
+    }
 
 
 def _change(

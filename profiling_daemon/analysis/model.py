@@ -21,7 +21,7 @@ from enum import Enum, StrEnum, auto
 import numpy as np
 from numpy.typing import NDArray
 
-from profiling_daemon.client.events import Sample
+from profiling_daemon.client.events import Counter, Sample
 from protocol.extension import Clock, Refusal, ReplayEnd, RuntimeInfo, RuntimeLeft
 
 Ints = NDArray[np.int64]
@@ -103,6 +103,17 @@ def backend_of(subject: Subject) -> str | None:
     return subject.backend if isinstance(subject, Layer) else None
 
 
+def is_launch_time(backend: str | None) -> bool:
+    """Whether a backend's times only say how long it took to hand the work to a device."""
+    return backend is not None and backend.endswith(" launch")
+
+
+def counted_network(counter: Counter) -> str | None:
+    """The name of the network whose inferences a counter counts, if it is such a counter."""
+    is_of_inferences = counter.runtime and counter.category == f"{counter.runtime.name}_inferences"
+    return counter.name if is_of_inferences and not counter.absolute else None
+
+
 class ValueType(StrEnum):
     """What an attribute holds."""
 
@@ -167,12 +178,17 @@ class Executions:
     start: Ints  # on the daemon's clock
     duration: Ints
     own: Ints  # the part of the duration in which nothing inside it ran
+    has_children: NDArray[np.bool_]  # an inference may come without layers
     turn: Ints  # rises in the order in which executions, with all inside them, were reported
     attributes: list[AttributeValues] = field(default_factory=list)
 
     def groups(self) -> Iterator[tuple[Subject, slice]]:
         """Each subject, with its part of the columns."""
         return zip(self.subjects, map(slice, self.bounds, self.bounds[1:]), strict=True)
+
+    def between_layers(self, part: slice) -> Ints:
+        """The own times of a network's inferences, leaving out those that came without layers."""
+        return self.own[part][self.has_children[part]]
 
     @classmethod
     def from_list(
@@ -184,6 +200,8 @@ class Executions:
             turns_of.setdefault(execution.subject, []).append(turn)
         turns = list(itertools.chain.from_iterable(turns_of.values()))
         rows = [executions[turn] for turn in turns]
+        parents = {row.parent for row in rows}
+        has_children = [row.id in parents or row.own < row.duration for row in rows]
         return cls(
             runtime,
             subjects=list(turns_of),
@@ -194,6 +212,7 @@ class Executions:
             start=_column(row.start for row in rows),
             duration=_column(row.duration for row in rows),
             own=_column(row.own for row in rows),
+            has_children=np.array(has_children, np.bool_),
             turn=_column(turns) + first_turn,
             attributes=list(_attribute_columns(rows)),
         )

@@ -18,9 +18,12 @@ from profiling_daemon.analysis.model import (
     Ints,
     Kind,
     Loss,
+    Network,
     Outage,
     Stretch,
     Subject,
+    counted_network,
+    network_of,
 )
 from profiling_daemon.analysis.reading import LiveReader
 from profiling_daemon.client.events import Counter, Sample, StreamEvent, TimelineData
@@ -48,6 +51,17 @@ class SubjectFigures:
     count: int
     own_ns: int
     latency: Latency
+    is_undivided: bool = False  # a network with no layers, whose row is its whole inferences
+
+
+@dataclass(frozen=True, slots=True)
+class NetworkFigures:
+    """One network within the window."""
+
+    name: str
+    rate: float | None  # by its counter, if it has one
+    inferences: int  # on the timeline
+    inferences_with_layers: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +74,16 @@ class SubjectBatch:
     own_ns: int
     first_start: int
     last_start: int
+    with_children: int  # how many had something inside them
+    between_ns: int  # the own time of those
+
+
+class _Count(NamedTuple):
+    """The inferences that one sample of a network's counter tells of."""
+
+    arrival: float
+    inferences: float
+    interval_ns: int
 
 
 class _RecentOutage(NamedTuple):
@@ -74,7 +98,8 @@ class RecentRuntime:
     info: RuntimeInfo
     cpu: float | None = None  # as a share of one core
     memory: float | None = None
-    counted_rate: float | None = None  # of inferences, by the runtime's own counter
+    counted_rate: float | None = None  # of inferences, by Arm NN's own counter
+    counts: dict[str, deque[_Count]] = field(default_factory=dict)  # by network
     gaps: int = 0
     flowing_since: float | None = None  # when its timeline began to arrive
     covered_seconds: float = 0  # how much of the window its timeline covers
@@ -85,11 +110,15 @@ class RecentRuntime:
 
     @property
     def rate(self) -> float | None:
-        """Inferences a second. Time in which the timeline was lost does not count."""
+        """Inferences a second. Time in which the timeline was lost does not count.
+
+        It comes from the timeline while that is on, and else from counters, never from both.
+        """
         if self.has_untimed_inferences:
             return None
         if not self.info.timeline:
-            return self.counted_rate
+            rates = self._counted_rates()
+            return sum(rates.values()) if rates else self.counted_rate
         if not self.covered_seconds:
             return None
         batches = self._inference_batches()
@@ -116,25 +145,56 @@ class RecentRuntime:
         return _latency(batches) if batches else None
 
     def subjects(self) -> list[SubjectFigures]:
-        """Each subject's figures, the one with the most time of its own first."""
+        """Each subject's figures, the one with the most time of its own first.
+
+        A network that has layers is judged by the inferences that came with them.
+        """
         batches_of: defaultdict[Subject, list[SubjectBatch]] = defaultdict(list)
         for batch in self.batches:
             batches_of[batch.subject].append(batch)
-        figures = [
-            SubjectFigures(
-                subject,
-                count=sum(len(batch.durations) for batch in batches),
-                own_ns=sum(batch.own_ns for batch in batches),
-                latency=_latency(batches),
-            )
-            for subject, batches in batches_of.items()
-        ]
+        layered = {network_of(subject) for subject in batches_of if subject.kind is Kind.LAYER}
+        figures = []
+        for subject, batches in batches_of.items():
+            if subject in layered:
+                count = sum(batch.with_children for batch in batches)
+                own_ns = sum(batch.between_ns for batch in batches)
+            else:
+                count = sum(len(batch.durations) for batch in batches)
+                own_ns = sum(batch.own_ns for batch in batches)
+            is_undivided = isinstance(subject, Network) and subject not in layered
+            figures.append(SubjectFigures(subject, count, own_ns, _latency(batches), is_undivided))
         return sorted(figures, key=lambda figure: -figure.own_ns)
+
+    def networks(self) -> list[NetworkFigures]:
+        """The networks that have a counter or are on the timeline, the busiest first."""
+        rates = self._counted_rates()
+        inferences = dict.fromkeys(rates, 0)
+        with_layers: defaultdict[str, int] = defaultdict(int)
+        for batch in self.batches:
+            if isinstance(batch.subject, Network):
+                name = batch.subject.title
+                inferences[name] = inferences.get(name, 0) + len(batch.durations)
+                with_layers[name] += batch.with_children
+        figures = [
+            NetworkFigures(name, rates.get(name), count, with_layers[name])
+            for name, count in inferences.items()
+        ]
+        return sorted(figures, key=lambda figure: (-(figure.rate or 0), figure.name))
+
+    def add_count(self, network: str, sample: Sample, now: float) -> None:
+        """Takes a sample of a network's counter. The last one stays, however long the period."""
+        if not sample.interval_ns:
+            return
+        counts = self.counts.setdefault(network, deque())
+        counts.append(_Count(now, sample.value, sample.interval_ns))
+        while now - counts[0].arrival >= WINDOW_SECONDS:
+            counts.popleft()
 
     def add_executions(self, executions: Executions, now: float) -> None:
         for subject, part in executions.groups():
             if subject.kind is not Kind.INSTANT:
                 starts = executions.start[part]
+                between = executions.between_layers(part)
                 batch = SubjectBatch(
                     now,
                     subject,
@@ -142,8 +202,17 @@ class RecentRuntime:
                     own_ns=int(executions.own[part].sum()),
                     first_start=int(starts.min()),
                     last_start=int(starts.max()),
+                    with_children=len(between),
+                    between_ns=int(between.sum()),
                 )
                 self.batches.append(batch)
+
+    def _counted_rates(self) -> dict[str, float]:
+        rates = {}
+        for network, counts in self.counts.items():
+            seconds = sum(count.interval_ns for count in counts) / 1e9
+            rates[network] = sum(count.inferences for count in counts) / seconds
+        return rates
 
     def _inference_batches(self) -> list[SubjectBatch]:
         return [batch for batch in self.batches if batch.subject.kind is Kind.INFERENCE]
@@ -198,7 +267,7 @@ class Recent:
     def _add(self, finding: Finding, now: float) -> None:
         match finding:
             case Sample():
-                self._add_sample(finding)
+                self._add_sample(finding, now)
             case Executions(runtime=info) if info.id in self.runtimes:
                 self.runtimes[info.id].add_executions(finding, now)
             case Outage(runtime=info) if info.id in self.runtimes:
@@ -230,7 +299,7 @@ class Recent:
             if loss.untimed:
                 runtime.has_untimed_inferences = True
 
-    def _add_sample(self, sample: Sample) -> None:
+    def _add_sample(self, sample: Sample, now: float) -> None:
         counter = sample.counter
         level = sample.value if counter.absolute else sample.rate
         if counter.runtime_id is None:
@@ -240,7 +309,10 @@ class Recent:
         elif counter.runtime_id in self.runtimes:
             runtime = self.runtimes[counter.runtime_id]
             which = (counter.category.removeprefix(f"{runtime.info.name}_"), counter.name)
-            if which == _CPU_TIME:
+            network = counted_network(counter)
+            if network:
+                runtime.add_count(network, sample, now)
+            elif which == _CPU_TIME:
                 runtime.cpu = level
             elif which == _RESIDENT_MEMORY:
                 runtime.memory = level

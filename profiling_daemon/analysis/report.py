@@ -25,7 +25,7 @@ _Listed = TypeVar("_Listed", Layer, Entity)
 
 NO_TIMELINE = (
     "This capture has no timeline. Get one with `profiling-daemon run -- PROGRAM` or "
-    "`record --timeline`, or set m_TimelineEnabled in the program."
+    "`record --timeline`, or set m_TimelineEnabled in an Arm NN program."
 )
 _PERCENTILES = {"min_ns": 0, "p50_ns": 50, "p99_ns": 99, "max_ns": 100}
 
@@ -149,7 +149,8 @@ def _network(summary: NetworkSummary, lost_time: LostTime) -> Document:
         mean_ns = latencies.total / latencies.count
         first_start_ns = summary.first.start_ns
         rate = lost_time.rate(latencies.count, first_start_ns, summary.last_start_ns, mean_ns)
-    between = summary.between_layers
+    # A network that has no layer at all spends its whole time outside them.
+    between = summary.between_layers if summary.layers else latencies
     whole_ns = between.total + sum(timings.own_ns for timings in summary.layers.values())
 
     def share(part_ns: int) -> float:
@@ -165,6 +166,7 @@ def _network(summary: NetworkSummary, lost_time: LostTime) -> Document:
             "rate_per_s": rate,
             "measurements": _measurements(inferences),
         },
+        "inferences_with_layers": summary.inferences_with_layers,
         "between_layers": {**_figures(between), "share": share(between.total)},
         "layers": [
             {

@@ -56,15 +56,21 @@ class NetworkSummary:
     network: Network
     inferences: Timings | None = None  # None if only layers of it finished
     layers: dict[Layer, Timings] = field(default_factory=dict)
+    # It has one value for each inference that came with layers.
     between_layers: Distribution = field(default_factory=Distribution)
     over_time: Series = field(default_factory=Series)  # of latency
     first: FirstInference | None = None
     last: LastInference | None = None
     last_start_ns: int | None = None
 
-    def add_inferences(self, starts: Ints, durations: Ints, own: Ints) -> None:
+    @property
+    def inferences_with_layers(self) -> int:
+        return self.between_layers.count
+
+    def add_inferences(self, starts: Ints, durations: Ints, between_layers: Ints) -> None:
         """Keeps what only inferences have. Ties go by duration, so batches do not affect them."""
-        self.between_layers.add(own)
+        if len(between_layers):
+            self.between_layers.add(between_layers)
         self.over_time.add_many(starts, durations)
         ends = starts + durations
         first = FirstInference(int(starts.min()), int(durations[starts == starts.min()].min()))
@@ -218,7 +224,9 @@ class Summary:
             timings.own_ns += exact_sum(batch.own[part])
             if isinstance(subject, Network):
                 network = runtime.network(subject)
-                network.add_inferences(batch.start[part], batch.duration[part], batch.own[part])
+                network.add_inferences(
+                    batch.start[part], batch.duration[part], batch.between_layers(part)
+                )
         for column in batch.attributes:
             if column.attribute.measured and not isinstance(column.values, list):
                 measurements = runtime.timings(column.subject).measurements

@@ -7,6 +7,7 @@ from pathlib import Path
 from rich.text import Text
 
 from profiling_daemon.analysis.compare import FEWEST_EXECUTIONS, compare
+from profiling_daemon.analysis.model import is_launch_time
 from profiling_daemon.analysis.report import Document, document, why_empty
 from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.cli.report import read, warn_of_losses
@@ -30,6 +31,7 @@ _VERDICTS = {
     "same": "within noise",
     "unjudged": "too few to judge",
     "unnamed": "not among the other's named layers",
+    "unrecorded": "the other has no layers",
 }
 
 
@@ -61,6 +63,11 @@ def _show(result: Document) -> None:
     out = console()
     for network in result["networks"]:
         out.print(cell(f"{network['process']}, {network['title']}", "bold"))
+        for side in ("old", "new"):
+            covered = network[f"{side}_inferences_with_layers"]
+            count = network["inferences"][f"{side}_count"]
+            if 0 < covered < count:
+                out.print(f"The {side} layers cover {covered:,} of {count:,} inferences.")
         namesakes = Counter(layer["name"] for layer in network["layers"])
         rows = [_cells("(whole inference)", network["inferences"])]
         for layer in network["layers"]:
@@ -70,13 +77,14 @@ def _show(result: Document) -> None:
 
 
 def _title(layer: Document, has_namesakes: bool) -> str:
-    """A layer's name, with its backend where that has changed or tells it from another layer."""
+    """A layer's name, with a backend that has changed, tells it apart or qualifies its time."""
     name: str = layer["name"]
     backend = layer["backend"]
     old_backend = layer["old_backend"]
     if backend and old_backend and backend != old_backend:
         return f"{name} ({old_backend} to {backend})"
-    return f"{name} ({backend})" if backend and has_namesakes else name
+    matters = has_namesakes or is_launch_time(backend)
+    return f"{name} ({backend})" if backend and matters else name
 
 
 def _cells(title: str, change: Document) -> dict[str, str | Text]:

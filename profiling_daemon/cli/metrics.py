@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from profiling_daemon.address import Address
 from profiling_daemon.analysis.reading import LiveReader
 from profiling_daemon.cli import loop
-from profiling_daemon.cli.notices import notice
+from profiling_daemon.cli.notices import Notices
 from profiling_daemon.cli.text import say
 from profiling_daemon.client.connection import DaemonConnection
 from profiling_daemon.errors import DaemonUnavailableError, ProfilingError
@@ -34,6 +34,7 @@ class _Exporter(Collector):
     ) -> None:
         self._connection = connection
         self._status_connection = status_connection
+        self._notices = Notices(connection)
         self._reader = LiveReader()
         self._metrics = Metrics(linger)
         self._status: dict[str, Any] | None = None
@@ -52,8 +53,7 @@ class _Exporter(Collector):
                     continue  # it is counted, and too common to print
                 self._status = None
                 self._metrics.forget_levels()
-            message = notice(self._connection, event)
-            if message:
+            for message in self._notices.lines(event):
                 say(message)
 
     async def refresh(self) -> None:

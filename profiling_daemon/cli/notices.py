@@ -5,7 +5,26 @@ from collections.abc import Callable
 from profiling_daemon.client.connection import DaemonConnection
 from profiling_daemon.client.events import Damage, Reconnected, StreamEvent
 from profiling_daemon.quantities import format_size
-from protocol.extension import Gap, Refusal, matcher
+from protocol.extension import Gap, Refusal, RuntimeInfo, RuntimeLeft, matcher
+
+
+class Notices:
+    """The lines to show for each event, with runtimes' notes as they appear or change."""
+
+    def __init__(self, connection: DaemonConnection) -> None:
+        self._connection = connection
+        # By runtime. A restarted daemon announces a runtime without its notes at first.
+        self._last_notes: dict[int, set[str]] = {}
+
+    def lines(self, event: StreamEvent) -> list[str]:
+        if isinstance(event, RuntimeInfo) and event.notes:
+            known = self._last_notes.get(event.id, set())
+            self._last_notes[event.id] = {note.text for note in event.notes}
+            return [f"{event.name}: {note.text}" for note in event.notes if note.text not in known]
+        if isinstance(event, RuntimeLeft):
+            self._last_notes.pop(event.id, None)
+        message = notice(self._connection, event)
+        return [message] if message else []
 
 
 def notice(connection: DaemonConnection, event: StreamEvent) -> str | None:

@@ -3,7 +3,7 @@
 import asyncio
 
 from profiling_daemon.cli import loop
-from profiling_daemon.cli.notices import mention_unmatched, notice
+from profiling_daemon.cli.notices import Notices, mention_unmatched
 from profiling_daemon.cli.text import say
 from profiling_daemon.client.events import StreamEvent
 from profiling_daemon.client.recorder import Recorder
@@ -20,10 +20,10 @@ async def record(
 ) -> None:
     """Records until a stop signal, or for `duration` seconds."""
     connection = recorder.connection
+    notices = Notices(connection)
 
     def tell(event: StreamEvent) -> None:
-        message = notice(connection, event)
-        if message:
+        for message in notices.lines(event):
             say(message)
 
     async with recorder:

@@ -14,7 +14,8 @@ from profiling_daemon.quantities import format_duration, format_size, plural
 
 HOW_TO_CONNECT = (
     "An Arm NN program connects if it sets m_ProfilingOptions.m_EnableProfiling and starts after "
-    "the daemon; a Python program, if it makes a profiling_daemon.Runtime()."
+    "the daemon; a Python program, if `profiling-daemon exec` starts it or it makes a "
+    "profiling_daemon.Runtime()."
 )
 
 _COUNTER_COLUMNS = text_columns("Category", "Counter", "Kind", "Units", "Description")
@@ -77,6 +78,9 @@ async def status(address: Address | None, tls: Path | None, as_json: bool) -> No
     out.line()
     out.print(table(_CLIENT_COLUMNS, map(_client_row, document["clients"])))
     out.line()
+    for runtime in document["runtimes"]:
+        for note in runtime.get("notes", ()):  # the first release's daemon has none
+            out.print(cell(f"{runtime['name']}: {note['text']}"))
     for warning in _warnings(document):
         out.print(cell(warning, "yellow"))
     out.print(_totals(document))

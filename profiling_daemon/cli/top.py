@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from typing import ClassVar
 
+from rich.console import Group, RenderableType
 from rich.text import Text
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
@@ -34,6 +35,7 @@ from profiling_daemon.errors import ProfilingError
 from profiling_daemon.quantities import format_duration, plural
 from protocol.extension import FollowTimelines, Gap, RuntimeInfo, RuntimeLeft, Scope
 from protocol.packets import ActivateTimeline
+from protocol.producer import Producer
 
 _PERIODS = (0.1, 0.25, 0.5, 1, 2, 5, 10)
 _SAVED_SECONDS = 600
@@ -57,6 +59,7 @@ class Top(App[None]):
     #runtimes { height: auto; overflow-x: hidden; scrollbar-size-vertical: 1; }
     #layers { height: 1fr; border-top: solid $panel; border-title-color: $text; }
     #trends { height: auto; border-top: solid $panel; padding: 0 1; }
+    #notes { height: auto; max-height: 25%; padding: 0 1; }
     #losses, #message { height: auto; max-height: 3; padding: 0 1; }
     #filter { display: none; }
     """
@@ -88,6 +91,7 @@ class Top(App[None]):
         self._table: DataTable[Text] = DataTable(id="runtimes", cursor_type="row")
         self._headline = Static(id="headline")
         self._layers = Static(id="layers")
+        self._notes = Static(id="notes")
         self._trends = Static(id="trends")
         self._losses = Static(id="losses")
         self._message = Static(id="message")
@@ -99,6 +103,7 @@ class Top(App[None]):
         yield self._headline
         yield self._table
         yield self._layers
+        yield self._notes
         yield self._trends
         yield self._losses
         yield self._message
@@ -165,16 +170,15 @@ class Top(App[None]):
             self._tell(_NOT_OURS)
         elif not self._owns_pid(process):
             self._tell(_SHARED_PID)
-        else:
+        elif self._runs_armnn(process):
             self._asked_about = process
             self._tell(_WARNING, "bold yellow")
+        else:
+            self._turn_on(process)
 
     def action_confirm(self) -> None:
-        process = self._asked_about
-        if process:
-            self._asked_about = None
-            self._activations[process] = self.run_worker(self._activate(process))
-            self._tell("It stays on until you press t again, or quit.")
+        if self._asked_about:
+            self._turn_on(self._asked_about)
 
     def action_cancel(self) -> None:
         self._asked_about = None
@@ -189,6 +193,18 @@ class Top(App[None]):
                 self._draw()
             elif isinstance(event, RuntimeInfo | RuntimeLeft):
                 self._end_stray_activations()
+
+    def _turn_on(self, process: _Process) -> None:
+        self._asked_about = None
+        self._activations[process] = self.run_worker(self._activate(process))
+        self._tell("It stays on until you press t again, or quit.")
+
+    def _runs_armnn(self, process: _Process) -> bool:
+        """Whether any runtime of a process is Arm NN. Their timelines are turned on together."""
+        runtimes = [runtime.info for runtime in self._recent.runtimes.values()]
+        return any(
+            Producer.from_info(info).is_armnn for info in runtimes if process_of(info) == process
+        )
 
     def _owns_pid(self, process: _Process) -> bool:
         """Whether a process is connected and alone has its pid, by which a timeline is asked."""
@@ -308,27 +324,35 @@ class Top(App[None]):
         runtime = self._chosen()
         window = f"last {max(WINDOW_SECONDS, self.period):g} s"
         panel.border_title = cell(f"{runtime.info.name}, {window}") if runtime else None
-        rows = runtime.subjects() if runtime else []
+        self._draw_notes(runtime)
         if not self._connection.connected:
             panel.update("")
         elif runtime is None:
             empty = "Nothing matches the filter. Esc clears it." if self._recent.runtimes else ""
             panel.update(cell(empty or f"No program is connected. {HOW_TO_CONNECT}"))
-        elif rows:
+        else:
+            panel.update(Group(*view.network_lines(runtime.networks()), self._layers_of(runtime)))
+
+    def _layers_of(self, runtime: RecentRuntime) -> RenderableType:
+        """A table of a runtime's layers, or why there is none."""
+        rows = runtime.subjects()
+        if rows:
             shown = [
                 figures
                 for figures in rows
                 if self._matches(runtime.info.name) or self._matches(figures.subject.name)
             ]
-            panel.update(view.layer_table(rows, shown[: self.size.height]))
-        elif runtime.has_untimed_inferences:
-            panel.update(" Arm NN's asynchronous Execute times neither inferences nor layers.")
-        elif runtime.info.timeline:
-            panel.update(" Its timeline is on, but nothing has finished lately.")
-        else:
-            panel.update(
-                " Layers and latencies need a timeline. Press t to turn this runtime's on."
-            )
+            return view.layer_table(rows, shown[: self.size.height])
+        if runtime.has_untimed_inferences:
+            return cell(" Arm NN's asynchronous Execute times neither inferences nor layers.")
+        if runtime.info.timeline:
+            return cell(" Its timeline is on, but nothing has finished lately.")
+        return cell(" Layers and latencies need a timeline. Press t to turn this runtime's on.")
+
+    def _draw_notes(self, runtime: RecentRuntime | None) -> None:
+        notes = runtime.info.notes if runtime else ()
+        self._notes.update(Text("\n").join(cell(note.text, "yellow") for note in notes))
+        self._notes.display = bool(notes)
 
     def _draw_trends(self) -> None:
         ranks = {name: rank for rank, name in enumerate(_FIRST_TRENDS)}

@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from profiling_daemon.analysis.model import Network, backend_of, network_of
-from profiling_daemon.analysis.recent import RecentRuntime, SubjectFigures, Trend
+from profiling_daemon.analysis.recent import NetworkFigures, RecentRuntime, SubjectFigures, Trend
 from profiling_daemon.cli.report import share_bar
 from profiling_daemon.cli.tables import cell
 from profiling_daemon.exports.grid import Share
@@ -41,6 +41,8 @@ _MEMORY = ("Memory used", "Memory available")
 _TREND_NAME_WIDTH = 18
 _TREND_VALUE_WIDTH = 10
 _SHARE_BAR_WIDTH = 12
+_WHOLE_INFERENCE = "(whole inference)"
+_MOST_NETWORKS = 4
 _BACKEND_WIDTH = 16  # a backend may be all that tells two rows apart
 
 
@@ -70,6 +72,23 @@ def runtime_cells(runtime: RecentRuntime, live: bool) -> list[Text]:
     return [cell(runtime.info.name), *(cells[title] for title in RUNTIME_COLUMNS)]
 
 
+def network_lines(networks: Sequence[NetworkFigures]) -> list[Text]:
+    """Each network's rate by its counter, and what its layers cover if that is not all."""
+    lines = []
+    for network in networks:
+        facts = []
+        if network.rate is not None:
+            facts.append(f"{format_number(network.rate)} inferences a second")
+        if 0 < network.inferences_with_layers < network.inferences:
+            covered = network.inferences_with_layers
+            facts.append(f"layers cover {covered:,} of {network.inferences:,} inferences")
+        if facts:
+            lines.append(cell(f" {network.name}: {', '.join(facts)}"))
+    if len(lines) > _MOST_NETWORKS + 1:
+        lines[_MOST_NETWORKS:] = [cell(f" and {len(lines) - _MOST_NETWORKS} more networks", "dim")]
+    return lines
+
+
 def layer_table(rows: Sequence[SubjectFigures], shown: Sequence[SubjectFigures]) -> Table:
     """A table of the rows in `shown`, with their shares of all `rows`."""
     whole_ns = sum(figures.own_ns for figures in rows) or 1
@@ -81,7 +100,10 @@ def layer_table(rows: Sequence[SubjectFigures], shown: Sequence[SubjectFigures])
         table.add_column(header, justify="right", no_wrap=True)
     for figures in shown:
         subject = figures.subject
-        if isinstance(subject, Network):
+        if figures.is_undivided:
+            name = _WHOLE_INFERENCE
+            times = [format_duration(time_ns) for time_ns in figures.latency]
+        elif isinstance(subject, Network):
             name = BETWEEN_LAYERS
             times = ["", ""]
         else:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from profiling_daemon.address import Address
 from profiling_daemon.cli import loop
-from profiling_daemon.cli.notices import mention_unmatched, notice
+from profiling_daemon.cli.notices import Notices, mention_unmatched
 from profiling_daemon.cli.tables import cell, console, table
 from profiling_daemon.cli.text import printable, say
 from profiling_daemon.client.connection import DaemonConnection
@@ -32,6 +32,7 @@ class Board:
         from rich.live import Live
 
         self._connection = connection
+        self._notices = Notices(connection)
         self._latest: dict[Counter, Sample] = {}
         self._totals: dict[Counter, float] = {}
         self._departed_at: dict[int, float] = {}  # by runtime id
@@ -44,8 +45,7 @@ class Board:
         elif isinstance(event, RuntimeLeft):
             self._departed_at[event.id] = time.monotonic()
         else:
-            message = notice(self._connection, event)
-            if message:
+            for message in self._notices.lines(event):
                 self._live.console.print(cell(message, "yellow"))
 
     async def draw(self) -> None:
@@ -98,6 +98,7 @@ def _current_value(sample: Sample) -> str:
 
 def line_printer(connection: DaemonConnection, as_json: bool) -> Callable[[StreamEvent], None]:
     """A function that prints samples on stdout, and notices on stderr."""
+    notices = Notices(connection)
 
     def show(event: StreamEvent) -> None:
         if isinstance(event, Sample):
@@ -107,8 +108,7 @@ def line_printer(connection: DaemonConnection, as_json: bool) -> Callable[[Strea
         if isinstance(event, Gap) and as_json:
             print(json.dumps({"type": "gap", "cause": event.cause, "bytes": event.bytes or None}))
         sys.stdout.flush()
-        message = notice(connection, event)
-        if message:
+        for message in notices.lines(event):
             say(message)
 
     return show

@@ -17,7 +17,15 @@ import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from profiling_daemon.analysis.model import Executions, Finding, Ints, Layer, Loss, Network
+from profiling_daemon.analysis.model import (
+    Executions,
+    Finding,
+    Ints,
+    Layer,
+    Loss,
+    Network,
+    counted_network,
+)
 from profiling_daemon.analysis.statistics import exact_sum
 from profiling_daemon.client.events import Counter, Sample
 from profiling_daemon.exports.metric_names import label_value, metric_name
@@ -31,12 +39,16 @@ _LATENCY = "profiling_timeline_inference_duration_seconds"
 _LAYER_SECONDS = "profiling_timeline_layer_seconds"
 _LAYER_SELF_SECONDS = "profiling_timeline_layer_self_seconds"
 _LAYER_EXECUTIONS = "profiling_timeline_layer_executions"
+_WITH_LAYERS = "profiling_timeline_inferences_with_layers"
+_INFERENCES = "profiling_network_inferences"
 _GAPS = "profiling_timeline_gaps"
 _HELP = {
     _LATENCY: "Latency of inferences, while a timeline flows",
     _LAYER_SECONDS: "Time spent in a layer, with whatever is nested in it",
     _LAYER_SELF_SECONDS: "Time spent in a layer and in nothing nested in it",
     _LAYER_EXECUTIONS: "Finished executions of a layer",
+    _WITH_LAYERS: "Inferences that came with layers, which the series of layers cover",
+    _INFERENCES: "Inferences of a network, whether or not a timeline flows",
     _GAPS: "Places where data was lost, so that other figures fall short",
 }
 _TOTALS = {
@@ -159,6 +171,10 @@ class Metrics:
 
     def _add_sample(self, sample: Sample) -> None:
         counter = sample.counter
+        network = counted_network(counter)
+        if network:
+            labels = _labels(counter.runtime, network=network)
+            self._count(_INFERENCES, labels, counter.runtime_id, sample.value)
         known = self._owner(counter.runtime_id).counters
         key, factor = known.get(counter) or _key_and_factor(counter)
         series = self._find_or_add(key, counter.runtime_id, counter.description or counter.name)
@@ -176,6 +192,8 @@ class Metrics:
                 self._add_layer(batch.runtime, subject, batch.duration[part], batch.own[part])
             elif isinstance(subject, Network):
                 self._add_inferences(batch.runtime, subject, batch.duration[part])
+                labels = _labels(batch.runtime, network=subject.title)
+                self._count(_WITH_LAYERS, labels, batch.runtime.id, len(batch.between_layers(part)))
 
     def _add_layer(self, runtime: RuntimeInfo, layer: Layer, durations: Ints, own: Ints) -> None:
         labels = self._layer_labels(runtime, layer)

@@ -51,7 +51,7 @@ def runtime_line(runtime: Document) -> str:
 
 
 def network_lines(network: Document) -> list[str]:
-    """A network's heading, and then its latency if any inference finished."""
+    """A network's heading, its latency if any inference finished, and what its layers cover."""
     inferences = network["inferences"]
     heading = f"{network['title']}: {plural(inferences['count'], 'inference')}"
     if inferences["rate_per_s"]:
@@ -62,7 +62,12 @@ def network_lines(network: Document) -> list[str]:
         f"{figure} {format_duration(inferences[f'{figure}_ns'])}"
         for figure in ("first", "mean", "p50", "p99", "max")
     ]
-    return [heading, f"Latency: {', '.join(latencies)}"]
+    lines = [heading, f"Latency: {', '.join(latencies)}"]
+    covered = network["inferences_with_layers"]
+    if network["layers"] and covered < inferences["count"]:
+        whole = plural(inferences["count"], "inference")
+        lines.append(f"Layers and their shares cover {covered:,} of the {whole}.")
+    return lines
 
 
 def layers(network: Document) -> Grid:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from profiling_daemon.analysis.model import NONE, Ints
-from profiling_daemon.analysis.pipe.tables import Rows, group_starts, positions_in
+from profiling_daemon.analysis.pipe.tables import Mask, Rows, group_starts, positions_in
 
 _MAX_CHILDREN = 1 << 17
 
@@ -32,6 +32,13 @@ class ChildTime:
     def add(self, parent: Ints, start: Ints, end: Ints) -> None:
         """Takes finished executions, and keeps those that have a parent."""
         self._children = self._children.followed_by(_Children(parent, start, end)[parent != NONE])
+
+    def has_children(self, guid: Ints) -> Mask:
+        """Which of these executions had a child, however brief. Ask before `take`."""
+        position = positions_in(guid, self._children.parent)
+        found = np.zeros(len(guid), np.bool_)
+        found[position[position != NONE]] = True
+        return found
 
     def take(self, guid: Ints, start: Ints, end: Ints) -> Ints:
         """How much of each of these executions its children cover. They are then forgotten."""

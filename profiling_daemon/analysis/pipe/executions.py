@@ -156,7 +156,7 @@ class ExecutionAssembler:
         self, runtime: RuntimeInfo, intervals: _Waiting, identities: Identities
     ) -> Executions | None:
         parent = self._links.parents(intervals.guid)
-        own = self._own_times(intervals, parent)
+        own, has_children = self._take_children(intervals, parent)
         kept = np.flatnonzero(~self._cut_by_joining(identities))
         if not len(kept):
             return None
@@ -182,19 +182,22 @@ class ExecutionAssembler:
             start=intervals.start,
             duration=intervals.duration,
             own=own[order],
+            has_children=has_children[order],
             turn=intervals.turn,
             attributes=self._attributes.take(owners, subjects, bounds),
         )
 
-    def _own_times(self, intervals: Intervals, parent: Ints) -> Ints:
-        """Each interval's duration, less the time in which a child ran."""
+    def _take_children(self, intervals: Intervals, parent: Ints) -> tuple[Ints, Mask]:
+        """Each interval's duration less the time in which a child ran, and whether it had one."""
         lasts = intervals.instant_class == NOT_AN_INSTANT
         start = intervals.start[lasts]
         end = start + intervals.duration[lasts]
         self._child_time.add(parent[lasts], start, end)
+        has_children = np.zeros(len(intervals), np.bool_)
+        has_children[lasts] = self._child_time.has_children(intervals.guid[lasts])
         own = intervals.duration.copy()
         own[lasts] -= self._child_time.take(intervals.guid[lasts], start, end)
-        return own
+        return own, has_children
 
     def _cut_by_joining(self, identities: Identities) -> Mask:
         """Finds the executions of workloads that Arm NN declared just before we joined.

@@ -125,6 +125,7 @@ class RuntimeConnection:
             "reason": self._reason() or None,
             "timeline": lifecycle.timeline.value if lifecycle.timeline_flows else None,
             "counters": len(profile.backend.declared.global_ids) if profile else 0,
+            "notes": [note._asdict() for note in profile.source.info.notes] if profile else [],
             **self.tally,
         }
 
