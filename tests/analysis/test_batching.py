@@ -112,11 +112,14 @@ def self_time(span):
 
 def check(inferences, script, report, table, trace):
     everything = [entry for inference in inferences for entry in walk(inference)]
+    layered = Counter(inference.name for inference in inferences if inference.children)
     totals, rows, drawn = defaultdict(Counter), [], Counter()
     for span, network, parent in everything:
         backend = span.backend if parent else ""
         duration = span.end - span.start
         figures = {"count": 1, "total_ns": duration, "self_ns": self_time(span), **span.measurements}
+        if not parent and not span.children and network in layered:
+            figures["self_ns"] = 0  # it is no time between layers
         totals[network, span.name, backend].update(figures)
         guid = script.guids[span]
         place = [guid, script.guids.get(parent, ""), span.thread, span.start, duration, self_time(span)]
@@ -129,6 +132,7 @@ def check(inferences, script, report, table, trace):
 
     reported = []
     for network in networks(report):
+        assert network["inferences_with_layers"] == layered[network["name"]]
         whole = {"name": network["name"], "backend": "", "self_ns": network["between_layers"]["total_ns"]}
         for row in [network["inferences"] | whole, *network["layers"]]:
             figures = {key: row[key] for key in ("count", "total_ns", "self_ns")}

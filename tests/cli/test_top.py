@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from profiling_daemon import Runtime
 from profiling_daemon.cli.top import Top
 from profiling_daemon.client.connection import DaemonConnection
 from protocol.extension import RuntimeInfo
@@ -71,6 +72,29 @@ async def test_a_real_runtime_from_its_arrival_through_its_timeline_to_its_depar
         await screen.shows("Press t to turn")
         program.process.kill()
         await screen.shows("No program is connected")
+
+
+async def test_a_python_program_has_rates_and_notes_and_needs_no_warning(daemon):
+    async def serve(runtime):
+        counter = runtime.counter("inferences", "Net")
+        conv = runtime.layer("conv", backend="CUDA launch")
+        while True:
+            counter.add(2)
+            with runtime.span("Net"), conv.span():
+                pass
+            with runtime.span("Net"):
+                await asyncio.sleep(0.02)
+
+    with Runtime(name="app") as runtime:
+        runtime.note("gpu", "[b]Only launches\x1b are timed.")
+        serving = asyncio.create_task(serve(runtime))
+        async with top() as screen:
+            await screen.shows(r"app_\d+ +[1-9][^\n]* off.*Net: [1-9][\d.]* inferences a second")
+            await screen.shows(re.escape(r"[b]Only launches\x1b are timed."))
+            await screen.press("t")
+            await screen.shows(r"layers cover \d+ of \d+ inferences.*conv +CUDA launch")
+            assert "Arm NN" not in str(screen)
+        serving.cancel()
 
 
 async def test_it_turns_on_no_timeline_that_another_owner_of_the_pid_would_get_too(daemon):

@@ -6,15 +6,18 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 import urllib.parse
 from pathlib import Path
 
 import duckdb
 import pytest
 
+from profiling_daemon import Execution, Runtime
 from tests.docs import example
 from tests.processes import Classifier, Daemon, Namespace, Processes, require
 from tests.recorded import EXPECTED, RECORDINGS
+from tests.reports import record
 from tests.scraping import Exporter, fetch, promtool
 from tests.waiting import wait_until
 
@@ -38,6 +41,23 @@ tests:
 """.replace("NAME", "profiling_timeline_inference_duration_seconds_bucket")
 
 
+def start_prometheus(processes, configuration):
+    """Returns a function that gives the values of a query."""
+    (processes.home / "prometheus.yml").write_text(configuration)
+    (processes.home / "alerts.yml").write_text(example(PAGE, "yaml", "SlowInference"))
+    server = processes.start(
+        ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0"]
+    )
+    wait_until(lambda: "ready to receive web requests" in server.err())
+    [place] = re.findall(r'"Listening on" address=(\S+)', server.err())
+
+    def query(expression):
+        answer = json.loads(fetch(f"http://{place}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"))
+        return [float(series["value"][1]) for series in answer["data"]["result"]]
+
+    return query
+
+
 def test_prometheus_counts_every_inference_on_two_boards(processes, classifier_path, home):
     require(shutil.which("prometheus"), "Prometheus is not installed")
     configuration, programs = example(PAGE, "yaml", "scrape_configs").replace("15s", "500ms"), []
@@ -49,21 +69,11 @@ def test_prometheus_counts_every_inference_on_two_boards(processes, classifier_p
         exporter = Exporter(board, "--connect", daemon.address)
         configuration = configuration.replace(f"board-{number}:9464", exporter.place)
         programs.append(Classifier(board, namespace.command(classifier_path), timeline=number - 1))
-    (home / "prometheus.yml").write_text(configuration)
-    (home / "alerts.yml").write_text(example(PAGE, "yaml", "SlowInference"))
-    server = processes.start(
-        ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0"]
-    )
-    wait_until(lambda: "ready to receive web requests" in server.err())
-    [place] = re.findall(r'"Listening on" address=(\S+)', server.err())
-
-    def query(expression):
-        answer = json.loads(fetch(f"http://{place}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"))
-        return [float(series["value"][1]) for series in answer["data"]["result"]]
+    query = start_prometheus(processes, configuration)
 
     programs[0].run(130)
     programs[1].run_in_step(70, daemon)
-    wait_until(lambda: query(example(PAGE, "promql")) == [200])
+    wait_until(lambda: query(example(PAGE, "promql", "inferences_run")) == [200])
     assert query('profiling_timeline_layer_executions_total{layer="conv1", process="classifier"}') == [70]
     promtool("check", "metrics", input=exporter.text())
 
@@ -72,6 +82,34 @@ def test_prometheus_counts_every_inference_on_two_boards(processes, classifier_p
     assert wait_until(lambda: [seconds for seconds in query(p99) if 0 < seconds < 10])
     for program in programs:
         program.finish()
+
+
+def test_prometheus_has_each_networks_rate_and_undiluted_layers(daemon, processes):
+    require(shutil.which("prometheus"), "Prometheus is not installed")
+    exporter = Exporter(processes)
+    configuration = example(PAGE, "yaml", "scrape_configs").replace("15s", "500ms")
+    query = start_prometheus(processes, configuration.replace('"board-1:9464", "board-2:9464"', f'"{exporter.place}"'))
+    total = 'profiling_network_inferences_total{network="model.onnx #2"}'
+
+    with Runtime() as runtime:
+        counter = runtime.counter("inferences", "model.onnx #2")
+        counter.add(30)
+        wait_until(lambda: query(total) == [30])
+
+        record(processes, "--timeline")
+        wait_until(lambda: runtime.recording)
+        for number in range(10):
+            start = time.monotonic_ns() - 10**7
+            layers = [Execution("conv", start, start + 10**6, backend="CUDA launch")] if number < 2 else []
+            runtime.record(Execution("model.onnx #2", start, start + 10**7, layers=layers))
+            counter.add()
+        wait_until(lambda: query("profiling_timeline_inference_duration_seconds_count") == [10])
+        wait_until(lambda: query(total) == [40])
+        [rate] = query(example(PAGE, "promql", "profiling_network_inferences_total"))
+        assert rate > 0
+        assert query(example(PAGE, "promql", "with_layers")) == [pytest.approx(0.001)]
+        assert query('profiling_timeline_layer_executions_total{backend="CUDA launch"}') == [2]
+        promtool("check", "metrics", input=exporter.text())
 
 
 def test_the_alert_fires_for_a_slow_board_only(home):

@@ -54,7 +54,11 @@ _DROPPED_SPANS = (
 )
 _UNNAMED_LAYERS = Note(
     Topic.UNNAMED_LAYERS,
-    "some layers have no name, because their declarations were lost, cut short or never sent. "
+    "some layers have no name, because their declarations were lost, cut short or never sent.",
+)
+_UNNAMED_LAYERS_OF_ARMNN = Note(
+    Topic.UNNAMED_LAYERS,
+    f"{_UNNAMED_LAYERS.text} "
     "Arm NN sends them all only if the program sets m_TimelineEnabled and starts after the daemon.",
 )
 _LATE_START = Note(
@@ -153,7 +157,7 @@ class RuntimeTimeline:
 
     def _notes(self) -> Iterator[Note]:
         if self._assembler.has_unnamed_layers:
-            yield _UNNAMED_LAYERS
+            yield _UNNAMED_LAYERS_OF_ARMNN if self.producer.is_armnn else _UNNAMED_LAYERS
         elif self._declarations.last_late_link:
             yield _LATE_START
         if self.shared_numbering and self._records_seen:
