@@ -1,0 +1,123 @@
+"""What PyTorch's adapter costs: for one module call, and for a real model."""
+
+import contextlib
+import math
+import statistics
+import time
+
+from benchmarks.harness import Row, medians
+from profiling_daemon import Runtime
+from profiling_daemon.adapters.pytorch import PyTorchAdapter
+from tests.processes import Daemon
+from tests.waiting import wait_until
+
+BLOCKS = 40
+MODULES = 1 + BLOCKS * 7
+INFERENCES = 100  # fewer spans than the buffer holds, so that none is dropped instead of encoded
+PAIRS = 800
+
+
+@contextlib.contextmanager
+def adapted(processes, timeline):
+    """Leaving it waits until everything is encoded and sent."""
+    import torch
+
+    with Runtime(f"unix:{processes.home}/runtimes", timeline=timeline) as runtime:
+        wait_until(lambda: runtime.connected)
+        adapter = PyTorchAdapter(runtime)
+        adapter.start(torch)
+        yield
+        assert adapter.on
+        assert runtime.recording == timeline
+        adapter.stop()
+
+
+def module_call(bench):
+    """Each module runs one small operator, since operators are what `torch.profiler` records."""
+    import torch
+    from torch import nn
+
+    torch.set_num_threads(1)
+    model = nn.Sequential(*(nn.Sequential(*(nn.ReLU() for _ in range(6))) for _ in range(BLOCKS)))
+    batch = torch.ones(1)
+
+    def cost(profiler):
+        with profiler, torch.inference_mode():
+            start = time.process_time_ns()
+            for _ in range(INFERENCES):
+                model(batch)
+        return [(time.process_time_ns() - start) / (INFERENCES * MODULES)]
+
+    with bench.scene() as (processes, _):
+        Daemon(processes).start()
+        [plain], [ours], [theirs] = medians(
+            lambda: cost(contextlib.nullcontext()),
+            lambda: cost(adapted(processes, timeline=True)),
+            lambda: cost(torch.profiler.profile()),
+            runs=11,
+        )
+    ratio = (ours - plain) / (theirs - plain)
+    yield Row(
+        "Added to a PyTorch module call, encoded and sent",
+        f"{ours - plain:,.0f} ns",
+        f"`torch.profiler` with its stop, {theirs - plain:,.0f} ns",
+        ratio,
+        "≤ 0.5×",
+        ratio <= 0.5,
+    )
+
+
+def distilgpt2(bench, pairs=PAIRS):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(1)
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    prompt = torch.arange(16).unsqueeze(0)
+    with torch.inference_mode(), bench.scene() as (processes, _):
+        Daemon(processes).start()
+        cache = model(prompt).past_key_values
+
+        def one_token():
+            start = time.thread_time_ns()
+            model(prompt[:, :1], past_key_values=cache)
+            spent = time.thread_time_ns() - start
+            cache.crop(-1)
+            return spent
+
+        for timeline, most in ((True, 0.02), (False, 0.005)):
+            plain_call = torch.nn.Module.__call__
+            with adapted(processes, timeline):
+                token, share, margin = slowdown(one_token, torch.nn.Module, plain_call, pairs)
+            yield Row(
+                f"A token of distilgpt2, timeline {'on' if timeline else 'off'}",
+                f"{share:+.2%} ± {margin:.2%}",
+                f"no adapter, {token / 1e6:.1f} ms",
+                target=f"≤ {most:.1%}",
+                met=share <= most,
+            )
+
+
+def slowdown(work, module_class, plain_call, pairs):
+    """The plain time of `work`, the share that the adapter adds, and that share's 95% margin.
+
+    A machine's speed drifts by far more than is to be measured. So each run with the adapter is paired with one
+    without, in alternating order, and the median difference counts. The library's thread works in its own time, so
+    all that the process's other threads spend is charged to the runs with the adapter.
+    """
+    our_call = module_class.__call__
+    times = {plain_call: [], our_call: []}
+    work()  # the first call finds and declares the layers
+    others = time.process_time_ns() - time.thread_time_ns()
+    for pair in range(pairs):
+        for call in (plain_call, our_call) if pair % 2 else (our_call, plain_call):
+            module_class.__call__ = call
+            times[call].append(work())
+    module_class.__call__ = our_call
+    others = time.process_time_ns() - time.thread_time_ns() - others
+
+    plain = statistics.median(times[plain_call])
+    differences = sorted(ours - theirs for ours, theirs in zip(times[our_call], times[plain_call], strict=True))
+    reach = math.ceil(0.98 * math.sqrt(pairs))  # the ranks around a median that hold the true one, 19 times in 20
+    margin = (differences[pairs // 2 + reach] - differences[pairs // 2 - reach]) / 2
+    return plain, (statistics.median(differences) + others / pairs) / plain, margin / plain
