@@ -204,8 +204,8 @@ with Runtime(name="present", adapters=True) as runtime:
 
 def test_an_unknown_version_a_late_timeline_and_a_fault(daemon, processes):
     program = processes.python(LIFE)
-    wait_until(lambda: program.out() or program.poll() is not None, timeout=8 * TIMEOUT)
-    recorder = record(processes)
+    wait_until(lambda: program.out() or program.poll() is not None)
+    recorder = record(processes, "--timeline")
     assert program.wait(TIMEOUT) == 0, program.err()
     report = stop(recorder)
     # The call that was under way is left out whole, and its layer is not taken for a network.
