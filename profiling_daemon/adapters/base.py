@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from profiling_daemon.adapters.networks import ByModel, Network, Networks
+from profiling_daemon.adapters.networks import Network, Networks
 from profiling_daemon.runtime.runtime import Runtime
 from profiling_daemon.runtime.spans import Span
 
@@ -45,13 +45,13 @@ class Adapter:
     """Profiles one framework. A subclass names it in `framework`, and defines `install`."""
 
     framework: str
+    connects = True  # whether clients see the runtime before the adapter has anything to say
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.on = False
         self._replacements: list[_Replacement] = []
         self._networks = Networks(runtime)
-        self._network_of: ByModel[Network] = ByModel()
 
     def install(self, module: ModuleType) -> None:
         """Wraps the framework's methods. `module` has been imported. It may raise."""
@@ -120,16 +120,20 @@ class Adapter:
     def time(self, owner: object, name: str, begin: Callable[..., Span | None]) -> None:
         """Runs each call of a method inside the span that `begin` returns, if it returns one.
 
-        `begin` gets the call's arguments.
+        `begin` gets the call's arguments. If the method refuses them too, `begin` may raise
+        without turning the adapter off.
         """
 
         def wrap(original: Function) -> Function:
             def timed(*args: Any, **kwargs: Any) -> Any:
-                span = self._call(begin, args, kwargs)
-                if span is None:
-                    return original(*args, **kwargs)
-                with span:
-                    return original(*args, **kwargs)
+                span, fault = self._attempt(begin, args, kwargs)
+                if span is not None:
+                    with span:
+                        return original(*args, **kwargs)
+                result = original(*args, **kwargs)
+                if fault is not None:  # only now is it known that the arguments were not to blame
+                    self.fail(fault)
+                return result
 
             return timed
 
@@ -165,36 +169,29 @@ class Adapter:
         setattr(owner, name, wrapper)
 
     def _call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Calls the adapter's own function, if it is on. After a fault the result is None."""
+        """Calls the adapter's own function, if it is on. A fault turns it off, and gives None."""
+        result, fault = self._attempt(function, args, kwargs)
+        if fault is not None:
+            self.fail(fault)
+        return result
+
+    def _attempt(
+        self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Exception | None]:
+        """Calls the adapter's own function, if it is on. Returns the result and the fault."""
         if not self.on:
-            return None
+            return None, None
         try:
-            return function(*args, **kwargs)
-        except (RecursionError, MemoryError):
-            return None  # the program's trouble, which its own call is about to meet
+            return function(*args, **kwargs), None
         except Exception as error:
-            if not _refused_arguments(error):
-                self.fail(error)
-            return None
+            return None, error.with_traceback(None)  # whose frames would keep the model alive
 
     # Networks
 
     def network(self, model: object, name: str, *, type: str = "", backend: str = "") -> Network:
         """The model's network. The other arguments describe it, and count only the first time."""
-        network = self._network_of.get(model)
-        if network is None:
-            network = self._networks.add(name, type, backend or self.framework)
-            self._network_of.set(model, network)
-        return network
-
-
-def _refused_arguments(error: Exception) -> bool:
-    """Whether a call's arguments did not fit the function, which therefore never began.
-
-    That is the program's mistake, and the framework is about to tell it so.
-    """
-    traceback = error.__traceback__
-    return isinstance(error, TypeError) and traceback is not None and traceback.tb_next is None
+        network = self._networks.by_model.get(model)
+        return network or self._networks.add(model, name, type, backend or self.framework)
 
 
 def _restore(replacement: _Replacement) -> None:

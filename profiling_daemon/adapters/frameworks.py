@@ -12,4 +12,5 @@ FRAMEWORKS = {
     "ai_edge_litert.compiled_model": ("LiteRT", "litert", "CompiledModelAdapter"),
     "tflite_runtime.interpreter": ("LiteRT", "litert", "InterpreterAdapter"),
     "tensorflow.lite.python.interpreter": ("LiteRT", "litert", "InterpreterAdapter"),
+    "pyarmnn": ("pyarmnn", "pyarmnn", "PyArmnnAdapter"),
 }

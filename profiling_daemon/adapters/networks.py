@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from profiling_daemon.runtime.declarations import OTHER
+from profiling_daemon.runtime.native import fork_safe_lock
 from profiling_daemon.runtime.runtime import Runtime
 from profiling_daemon.runtime.spans import Span, Subject
 
@@ -17,6 +18,8 @@ Shape = Sequence[int]
 MAX_NAMESAKES = 32
 MAX_NETWORKS = 128  # of one adapter
 _MAX_NAME = 120
+
+_adding = fork_safe_lock()
 
 
 class ByModel(Generic[T]):
@@ -85,11 +88,20 @@ class Networks:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
+        self.by_model: ByModel[Network] = ByModel()
         self._namesakes: Counter[str] = Counter()
         self._shared: dict[str, Network] = {}
 
-    def add(self, name: str, type: str, backend: str) -> Network:
-        name = name[:_MAX_NAME]
+    def add(self, model: object, name: str, type: str, backend: str) -> Network:
+        """Gives a model its network, unless another thread has just done so."""
+        with _adding:
+            network = self.by_model.get(model)
+            if network is None:
+                network = self._make(name[:_MAX_NAME], type, backend)
+                self.by_model.set(model, network)
+            return network
+
+    def _make(self, name: str, type: str, backend: str) -> Network:
         if self._namesakes[name] >= MAX_NAMESAKES:
             why = f"Models called {name} share one network after the first {MAX_NAMESAKES}."
             return self._share(f"{name} #{MAX_NAMESAKES + 1}+", type, backend, why)

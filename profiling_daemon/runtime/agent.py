@@ -4,6 +4,7 @@ An agent has no thread of its own. Its owner calls `work` and `wait` in turn, an
 has a socket. That owner is the `Sender` in a program, and `plugin.py` in a plug-in's process.
 """
 
+import dataclasses
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ from profiling_daemon.runtime.notes import NoteBoard
 from profiling_daemon.runtime.recording import Recording
 from profiling_daemon.runtime.sockets import OwnSocket, Wakeup
 from profiling_daemon.runtime.spans import Tracer
+from profiling_daemon.service.context import BackendContext
 from profiling_daemon.service.schedule import Schedule
 from profiling_daemon.service.service import ProfilingService
 from profiling_daemon.service.timeline import TimelineWriter
@@ -65,6 +67,23 @@ class Agent:
             sock, self._greeting, self.service, self.recording, self._notes, trusted
         )
         self.talk(Connection.send)
+
+    def rename(self, name: str) -> None:
+        """Greets under another name from now on."""
+        self._greeting = dataclasses.replace(self._greeting, process=name)
+        self.talk(lambda connection: connection.change_greeting(self._greeting))
+
+    def keep_timeline_on(self) -> None:
+        """Acts on `recording.always_on`, which the program has just set."""
+        self.recording.switch(True)
+        self.talk(Connection.keep_timeline_on)
+
+    def remove_contexts(self, contexts: list[BackendContext]) -> None:
+        """Samples these a last time, and lets go of them."""
+        for backend in list(self.service.backends.values()):
+            if any(backend.context is context for context in contexts):
+                backend.poll()
+                self.service.remove(backend)
 
     def work(self) -> None:
         """Does what is due now and no more, so that a slow context starves nothing."""

@@ -77,6 +77,7 @@ class Connection:
         self._unwritten_spans = 0  # with the drops that it tells of; all are lost if we hang up
         self._hurry_until = 0.0
         # What our daemon was last told.
+        self._owes_greeting = False
         self._told_refusal = ""
         self._told_notes_version = 0
         self._told_complete = False
@@ -197,10 +198,26 @@ class Connection:
         for packet in self._encoder.begin():
             self.write(packet)
 
+    # What the program changes
+
+    def change_greeting(self, greeting: p.Metadata) -> None:
+        """Takes a greeting with another name. Only our daemon is told, once it is known as that."""
+        self._greeting = greeting
+        self._owes_greeting = True
+
+    def keep_timeline_on(self) -> None:
+        if self.extended:
+            self.write(encode(x.OwnTimeline()))
+        if self.session:
+            self._switch_timeline(self.session, wanted=True)
+
     # Sending
 
     def send(self) -> None:
         """Writes what waits, and some batches of spans."""
+        if self._owes_greeting and self.extended:
+            self._owes_greeting = False
+            self.write(encode(self._greeting))
         self._tell_refusals()
         if self.seconds_until_notes <= 0:
             self._tell_notes()

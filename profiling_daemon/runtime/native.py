@@ -6,10 +6,12 @@ copies of those modules that nobody else has.
 """
 
 import importlib.util
+import os
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = ["select", "thread"]
+__all__ = ["fork_safe_lock", "select", "thread"]
 
 
 def _private_copy(name: str) -> ModuleType:
@@ -27,3 +29,10 @@ if TYPE_CHECKING:
 else:
     thread = _private_copy("_thread")
     select = _private_copy("select")
+
+
+def fork_safe_lock() -> AbstractContextManager[object]:
+    """A re-entrant lock that a forked child finds free. It is never collected, so make few."""
+    lock = thread.RLock()
+    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+    return lock

@@ -1,33 +1,24 @@
 """What a Python program holds to be profiled.
 
-A `Runtime` joins three parts. The program's threads put spans in the `Tracer` and counts in the
-`ApplicationContext`, and the `Sender`'s thread takes both to a host.
-
-That thread usually starts at once. A forked child or a pool's worker may only exec, or idle until
-it is killed, and no host need hear of it. There the `Tripwire` starts the thread at the first use.
-A pool's worker arms it again after each task, to learn whether the next one records anything.
+A `Runtime` checks the program's arguments, and hands its spans and counters to a `Station`. That is
+its own, unless the adapters are at work: then they share one.
 """
 
-import atexit
-import contextlib
+import functools
+import importlib
 import itertools
 import operator
 import os
 import time
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Self, cast
 
-from profiling_daemon.address import RUNTIME_VARIABLE, TIMELINE_VARIABLE, Address, runtime_address
-from profiling_daemon.runtime import workers
-from profiling_daemon.runtime.agent import Agent
+from profiling_daemon.address import RUNTIME_VARIABLE, Address, runtime_address
 from profiling_daemon.runtime.attributes import AttributeValue, checked
-from profiling_daemon.runtime.counters import ApplicationContext, CounterDefinition, Delta, Gauge
+from profiling_daemon.runtime.counters import CounterDefinition, Delta, Gauge
 from profiling_daemon.runtime.declarations import MAX_NAMES, OTHER
 from profiling_daemon.runtime.execution import Execution, check_text
 from profiling_daemon.runtime.instruments import Instrument
-from profiling_daemon.runtime.notes import NoteBoard
-from profiling_daemon.runtime.sender import FLUSH_SECONDS, Sender
 from profiling_daemon.runtime.signals import with_callers_signals
 from profiling_daemon.runtime.spans import (
     PYTHON,
@@ -36,18 +27,18 @@ from profiling_daemon.runtime.spans import (
     RecordedSpan,
     Span,
     Subject,
-    Tracer,
+)
+from profiling_daemon.runtime.station import (
+    DEFAULT_BUFFER,
+    Station,
+    closed_station,
+    oldest_station,
+    station_of_adapters,
 )
 from profiling_daemon.service.context import BackendContext
-from profiling_daemon.service.guids import GuidGenerator
-from profiling_daemon.service.timeline import TimelineWriter
 
-_DROPS = CounterDefinition(
-    "profiler", "Dropped spans", "Spans and records that could not be sent", None, 1, False
-)
 _MAX_NAME = 128
 _CLOCK_TOLERANCE_NS = 10**9  # how far a device's clock may run ahead of ours
-_open: dict["Runtime", None] = {}  # the runtimes that have not been closed, in order
 
 
 class Runtime:
@@ -58,7 +49,8 @@ class Runtime:
 
     `address` is a runtime socket, and `name` stands in for the process's own. `timeline=True`
     records spans without waiting for a host to ask. `buffer` is how many spans may wait to be sent
-    before the oldest are dropped.
+    before the oldest are dropped. `adapters=True` also profiles the program's frameworks, until
+    the runtime is closed.
     """
 
     def __init__(
@@ -67,26 +59,45 @@ class Runtime:
         *,
         name: str | None = None,
         timeline: bool = False,
-        buffer: int = 65536,
+        buffer: int = DEFAULT_BUFFER,
+        adapters: bool = False,
     ) -> None:
-        self._address = _resolve(address)
-        self._address_is_named = address is not None or bool(os.environ.get(RUNTIME_VARIABLE))
+        resolved = _resolve(address)
         if not isinstance(name, str | None):
             raise TypeError(f"a runtime's name must be a string, not {type(name).__name__}")
         if operator.index(buffer) < 1:
             raise ValueError("the buffer must hold at least one span")
-        self._name = (name or _process_name())[:_MAX_NAME]
-        self._always_on = bool(timeline) or os.environ.get(TIMELINE_VARIABLE) == "1"
-        self._tracer = Tracer(buffer)
-        self._notes = NoteBoard()
-        self._namesakes: dict[str, Iterator[int]] = {}  # numbers the networks of each name
-        self._tripwire = self._tracer.tripwire
-        self._tripwire.trip = self._note_use
-        self._counters = ApplicationContext(self._tripwire)
-        self._drops = cast(Delta, self._counters.declare(_DROPS))
-        self.timeline = TimelineWriter(GuidGenerator(), self._tracer.put)
-        self.timeline._on_use = self._tripwire.touch
-        self._prepare(on_first_use=workers.is_starting_child() or workers.is_pool_worker())
+        name = name[:_MAX_NAME] if name else None
+
+        station = station_of_adapters(resolved, name) or Station(resolved, _is_named(address))
+        self._use(station)
+        if name and not station.name:
+            station.rename(name)
+        if timeline:
+            station.keep_timeline_on()
+        if buffer != DEFAULT_BUFFER:
+            station.tracer.capacity = buffer
+        station.start()
+        if adapters:
+            # They are built on this module, so it cannot import them as it loads.
+            claims = importlib.import_module("profiling_daemon.adapters.claims")
+            self._on_close.append(claims.claim(station))
+
+    @classmethod
+    def _on(cls, station: Station) -> Self:
+        """One more user of a station, which it does not start."""
+        runtime = cls.__new__(cls)
+        runtime._use(station)
+        return runtime
+
+    def _use(self, station: Station) -> None:
+        self._station = station
+        self._tracer = station.tracer
+        self._tripwire = station.tracer.tripwire
+        self._backends: list[BackendContext] = []
+        self._on_close: list[Callable[[], None]] = []
+        self.timeline = station.timeline
+        station.users.add(self)
 
     def __enter__(self) -> Self:
         return self
@@ -97,8 +108,8 @@ class Runtime:
     @property
     def connected(self) -> bool:
         """Whether a host has acknowledged this runtime."""
-        self._start_if_waiting()
-        return bool(self._sender.agent.service.sessions)
+        self._station.start_if_waiting()
+        return bool(self._station.sender.agent.service.sessions)
 
     @property
     def recording(self) -> bool:
@@ -106,6 +117,14 @@ class Runtime:
         if self._tripwire.armed:
             self._tripwire.trip()
         return self._tracer.enabled
+
+    @property
+    def in_span(self) -> bool:
+        """Whether the caller is inside a span, so that its next span is a layer."""
+        span = self._tracer.last_entered.get()
+        while span is not None and span._end:
+            span = span._parent
+        return span is not None
 
     def counter(
         self,
@@ -120,7 +139,7 @@ class Runtime:
         definition = CounterDefinition(
             category, name, description, units, multiplier, absolute=False
         )
-        return cast(Delta, self._declare(definition))
+        return cast(Delta, self._station.declare(self, definition))
 
     def gauge(
         self,
@@ -135,7 +154,7 @@ class Runtime:
         definition = CounterDefinition(
             category, name, description, units, multiplier, absolute=True
         )
-        return cast(Gauge, self._declare(definition))
+        return cast(Gauge, self._station.declare(self, definition))
 
     def span(
         self, name: str, instruments: Iterable[Instrument] = (), **attributes: AttributeValue
@@ -172,9 +191,10 @@ class Runtime:
         The type and the backend describe it where it runs as a layer, inside another span.
         """
         check_text("a network's name", name)
-        if name not in self._namesakes and len(self._namesakes) >= MAX_NAMES:
+        namesakes = self._station.namesakes
+        if name not in namesakes and len(namesakes) >= MAX_NAMES:
             return self.layer(OTHER, type=type, backend=backend)
-        number = next(self._namesakes.setdefault(name, itertools.count(1)))
+        number = next(namesakes.setdefault(name, itertools.count(1)))
         return self.layer(name if number == 1 else f"{name} #{number}", type=type, backend=backend)
 
     def record(self, execution: Execution) -> None:
@@ -202,78 +222,41 @@ class Runtime:
         """
         check_text("a note's topic", topic)
         check_text("a note's text", text)
-        if self._notes.post(topic, text):
-            self._sender.agent.wake()
-            self._start_if_waiting()
+        if self._station.notes.post(topic, text):
+            self._station.sender.agent.wake()
+            self._station.start_if_waiting()
 
     def add_backend(self, context: BackendContext) -> None:
         """Samples a backend, on the runtime's thread. A forked child does not inherit it."""
         if not isinstance(context, BackendContext):
             raise TypeError(f"expected an instance of a BackendContext, not {context!r}")
-        agent = self._sender.agent
+        agent = self._station.sender.agent
         stand_in = with_callers_signals(context)
         agent.dispatch(lambda: agent.service.add(stand_in))
-        self._start_if_waiting()
+        self._backends.append(stand_in)
+        self._station.start_if_waiting()
 
     def close(self) -> None:
         """Sends what is left, waiting 1 s at most. Afterwards, spans and counters do nothing."""
-        _close([self])
-
-    def _declare(self, definition: CounterDefinition) -> Delta | Gauge:
-        cell = self._counters.declare(definition)
-        if self._counters.stale:
-            self._sender.agent.wake()
-        return cell
-
-    def _prepare(self, on_first_use: bool) -> None:
-        """Makes this process's sender, and starts it now or on first use."""
-        agent = Agent(
-            os.getpid(), self._name, self._tracer, self.timeline, self._always_on, notes=self._notes
-        )
-        agent.recording.on_drops = self._drops.add
-        self._sender = Sender(agent, self._counters, self._address, self._address_is_named)
-        self._tripwire.armed = on_first_use
-        if not on_first_use:
-            self._sender.start()
-        _open[self] = None
-        workers.call_at_exit(self, _close_all)
-
-    def _start_if_waiting(self) -> None:
-        if not self._sender.started:
-            self._tripwire.touch()
-
-    def _note_use(self) -> None:
-        """Called at the first span or count in this process, or in this task of a pool."""
-        sender = self._sender
-        if sender.is_current_thread:
-            return
-        if not sender.started:
-            sender.agent.recording.switch(True)  # until it is known whether a host wants it
-            with contextlib.suppress(RuntimeError):  # no thread to be had; the next use tries again
-                sender.start()
-        if workers.is_starting_child():  # it may become a worker, and never be given a task
-            sender.update_host(wait=False)
-        elif sender.started:
-            workers.call_between_tasks(_settle_all)
-            self._tripwire.armed = False
-            if sender.agent.recording.settled:
-                sender.update_host(wait=True)
-
-    def _settle(self) -> None:
-        """Delivers what a pool's task recorded. Its worker may die once the result is out."""
-        if not self._tripwire.armed:
-            self._tripwire.armed = True
-            self._sender.update_host(wait=True)
-
-    def _restart_in_child(self) -> None:
-        self._sender.agent.close_descriptors()
-        self._tracer.reset()
-        self._counters.reset()
-        self._prepare(on_first_use=True)
+        while self._on_close:
+            self._on_close.pop()()
+        station = self._station
+        is_shared = bool(station.users - {self})
+        if is_shared:
+            agent = station.sender.agent
+            agent.dispatch(functools.partial(agent.remove_contexts, self._backends))
+            self._use(closed_station(station.address))
+        station.leave(self)
 
 
-def _process_name() -> str:
-    return Path("/proc/self/comm").read_text(errors="replace").rstrip("\n")
+def default_station() -> Station:
+    """The station of the program's oldest `Runtime()`, or else a new one."""
+    address = _resolve(None)
+    return oldest_station(address) or Station(address, _is_named(None))
+
+
+def _is_named(address: str | None) -> bool:
+    return address is not None or bool(os.environ.get(RUNTIME_VARIABLE))
 
 
 def _resolve(text: str | None) -> Address:
@@ -284,31 +267,3 @@ def _resolve(text: str | None) -> Address:
     if address.scheme == "tls":
         raise ValueError(f"a runtime connects to a unix: or tcp: address, not to {address}")
     return address
-
-
-def _close(runtimes: list[Runtime]) -> None:
-    deadline = time.monotonic() + FLUSH_SECONDS
-    for runtime in runtimes:
-        _open.pop(runtime, None)
-        runtime._tripwire.armed = False
-        runtime._sender.finish_by(deadline)
-    for runtime in runtimes:
-        runtime._sender.join(deadline)
-
-
-def _settle_all() -> None:
-    for runtime in list(_open):
-        runtime._settle()
-
-
-def _close_all() -> None:
-    _close(list(_open))
-
-
-def _restart_all_in_child() -> None:
-    for runtime in list(_open):
-        runtime._restart_in_child()
-
-
-atexit.register(_close_all)
-os.register_at_fork(after_in_child=_restart_all_in_child)

@@ -17,6 +17,7 @@ says goodbye.
 import functools
 import time
 from collections import deque
+from collections.abc import Callable
 
 from profiling_daemon.address import Address
 from profiling_daemon.runtime.agent import Agent
@@ -89,6 +90,14 @@ class Sender:
                     self._dial()
             thread.start_new_thread(self._run, ())
             self.started = True
+
+    def call(self, action: Callable[[], None]) -> None:
+        """Does something with the agent: at once if the thread has not started, or else on it."""
+        with self._starting:
+            if self.started:
+                self.agent.dispatch(action)
+            else:
+                action()
 
     def update_host(self, wait: bool) -> None:
         """Delivers everything and says so if the tripwire is armed, or else takes that word back.

@@ -18,5 +18,5 @@ def networks_by_name(report):
 
 def counted(report):
     """The total of each network's counter of inferences."""
-    counters = [counter for counter in report["counters"] if counter["category"] == "inferences"]
+    counters = [counter for counter in report["counters"] if counter["category"].endswith("_inferences")]
     return {counter["name"]: counter["total"] for counter in counters}

@@ -96,7 +96,7 @@ def test_a_hello_counts_whenever_it_comes(default_address):
             sock.sendall(p.encode(p.Acknowledgement()))
             wait_until(lambda: runtime.connected)
             sock.sendall(p.encode(x.Hello()))
-            wait_until(lambda: runtime._sender.agent.connection.extended)
+            wait_until(lambda: runtime._station.sender.agent.connection.extended)
             runtime.counter("camera", "Frames").add()
         kinds = {type(packet) for packet in p.Host().receive(read_all(sock))}
     assert {x.OwnTimeline, x.Goodbye} <= kinds

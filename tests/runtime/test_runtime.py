@@ -196,9 +196,9 @@ def test_spans_that_waited_in_the_socket_outlast_a_restart(daemon, home):
         daemon.runtimes(1, timeline="application")
         daemon.stop()
         detect(runtime, 20)
-        connection = runtime._sender.agent.connection
-        runtime._sender.agent.dispatch(lambda: connection.write(p.encode(x.Refusal("", "why"))))
-        wait_until(lambda: not runtime._sender.agent._calls and connection.drained)
+        connection = runtime._station.sender.agent.connection
+        runtime._station.sender.agent.dispatch(lambda: connection.write(p.encode(x.Refusal("", "why"))))
+        wait_until(lambda: not runtime._station.sender.agent._calls and connection.drained)
         daemon.start()
     assert daemon.status()["totals"]["discarded_bytes"] == 0
     cli("record", "--last", "1m", "-o", "past")
@@ -297,7 +297,7 @@ def test_another_host_gets_the_raw_clock_and_every_host_a_large_directory(monkey
                 runtime.counter("camera", f"Counter {number}").add(2**33)
             sock, _ = server.accept()
             greeting = [p.Acknowledgement(), x.Hello()] if ours else [p.Acknowledgement()]
-            wait_until(lambda: not runtime._counters.stale)
+            wait_until(lambda: not runtime._station._counters.stale)
             commands = [*greeting, p.PeriodicSelection(1000, tuple(range(9))), p.ActivateTimeline()]
             sock.sendall(b"".join(map(p.encode, commands)))
             wait_until(lambda: runtime.timeline.enabled)

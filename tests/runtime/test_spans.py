@@ -190,7 +190,7 @@ def test_a_span_that_outlives_its_parent_is_an_inference(recorded, monkeypatch, 
         task = upload()
         with runtime.span("request") as request:
             next(task)
-            wait_until(lambda: runtime._sender.agent.connection._encoder.waiting if patient else request._sent)
+            wait_until(lambda: runtime._station.sender.agent.connection._encoder.waiting if patient else request._sent)
         next(task, None)
 
     expected = {"request": (1, {}), "upload": (1, {"early": 1, "late": 1})}

@@ -1,5 +1,6 @@
 """Gives a runtime the id and the name by which clients know it. Both last over restarts."""
 
+import dataclasses
 import socket
 import time
 from typing import Any
@@ -45,3 +46,14 @@ def identify(
         connected_ns=note.get("connected_ns", UNKNOWN_TIME) if note else time.monotonic_ns(),
         abilities=Producer.from_metadata(metadata).ability_names,
     )
+
+
+def renamed(
+    surroundings: RuntimeSurroundings, info: RuntimeInfo, metadata: Metadata
+) -> RuntimeInfo:
+    """Describes a runtime that has greeted again. It is `info` itself unless the name is new."""
+    process = metadata.process[:_MAX_TEXT]
+    if process == info.process:
+        return info
+    name = unique_name(identifier(f"{process}_{info.pid}"), surroundings.service.backends)
+    return dataclasses.replace(info, name=name, process=process)

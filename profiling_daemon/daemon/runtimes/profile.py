@@ -22,6 +22,7 @@ from profiling_daemon.daemon.runtimes.events import (
     TakenBack,
     TimelineState,
 )
+from profiling_daemon.daemon.runtimes.identity import renamed
 from profiling_daemon.daemon.runtimes.journal import Journal
 from profiling_daemon.daemon.runtimes.notes import Notes, timeline_note
 from profiling_daemon.daemon.runtimes.origin import Peer
@@ -91,6 +92,7 @@ class Profile:
         self._context = RuntimeContext(info.name, self._driver.tell)
         self._process_backend: Backend | None = None
         self._owes_goodbye = False
+        self._was_renamed = False
 
         largest_structure = surroundings.config.limits.structure_per_runtime
         journal = None if info.plugin else connection.journal
@@ -167,10 +169,7 @@ class Profile:
     def close(self) -> None:
         """Sends clients the last values, and tells them that the runtime has left."""
         self.intake.close()
-        if self._process_backend:
-            self._process_backend.poll()
-            self._service.remove(self._process_backend)
-        self._service.remove(self.backend)
+        self._remove_counters()
         self._connection.account.release_directory()
         del self._surroundings.sources[self.source]
         self._clients.depart(self.source)
@@ -182,6 +181,13 @@ class Profile:
             clock.assume_ours()
         clock.clocks = note.get("clocks", clock.clocks)
         clock.on_ruled_out = self.notes.save_note
+
+    def _remove_counters(self) -> None:
+        if self._process_backend:
+            self._process_backend.poll()
+            self._service.remove(self._process_backend)
+            self._process_backend = None
+        self._service.remove(self.backend)
 
     def _add_process_counters(self, from_now: bool) -> None:
         name = self.source.info.name
@@ -210,6 +216,8 @@ class Profile:
                     self._relay(encode(packet), packets=1)
             case x.CountedSince(since_ns, uids):
                 self.backend.counted_since(since_ns, uids)
+            case p.Metadata() if not self.source.info.plugin:
+                self._rename(packet, raw)
             case x.OwnTimeline():
                 self._driver.tell(Signal.OWN_TIMELINE)
             case x.Goodbye():
@@ -235,6 +243,25 @@ class Profile:
         """
         if self._lifecycle.producer.is_armnn and would_fill(len(sizes), sum(sizes) // len(sizes)):
             self.report_loss(_OVERFLOWED)
+
+    def _rename(self, metadata: p.Metadata, raw: bytes) -> None:
+        """Follows a program that has named its runtime after the adapters connected it."""
+        info = renamed(self._surroundings, self.source.info, metadata)
+        if info is self.source.info or self._was_renamed:
+            return
+        self._was_renamed = True
+        self.source.info = info
+        self.notes.keep_packet(metadata, raw, from_journal=False)
+        self.notes.save_note()
+
+        # Counters are filed under the runtime's name, so they begin anew.
+        self._remove_counters()
+        self._context.name = info.name
+        if self.notes.has_directory:
+            self._context.counting_since_ns = x.UNKNOWN_TIME
+        self.backend = self._service.add(self._context, f"{info.name}_", self.source)
+        self._add_process_counters(from_now=True)
+        self.announce()
 
     def _relay(self, data: bytes, packets: int) -> None:
         self._connection.tally["timeline_bytes"] += len(data)
