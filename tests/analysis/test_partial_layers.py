@@ -1,6 +1,5 @@
 """Networks of which only some inferences have layers, and layers that only time a launch, in every view."""
 
-
 import pytest
 
 from profiling_daemon import Counter, Sample
