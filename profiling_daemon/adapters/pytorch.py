@@ -67,6 +67,10 @@ class PyTorchAdapter(Adapter):
         call = self._make_call(kind.__call__)
         for name in ("__call__", "_wrapped_call_impl"):  # one function, pickled by the second name
             self.replace(kind, name, lambda original: call)
+        # Dynamo goes straight to `forward` only past the `__call__` that it found at its import.
+        dynamo = sys.modules.get("torch._dynamo.variables.nn_module")
+        if hasattr(dynamo, "unpatched_nn_module_call"):
+            self.replace(dynamo, "unpatched_nn_module_call", lambda original: call)
 
     def _make_call(self, original: Function) -> Function:
         """Makes our `Module.__call__`."""

@@ -159,10 +159,25 @@ def test_pytorch_behaves_as_before(uses):
             assert seen[use] == alone[use], use
 
 
+INFERENCES_OF_USES = {
+    **dict.fromkeys(["Plain", "Miscalled", "Uninitialized", "Warner", "Softmax", "Recursive", "Profiled"], 1),
+    **dict.fromkeys(["Whole", "InPlace", "Hooked", "Partly", "Broken"], 3),
+    **dict.fromkeys(["Ahead", "Traced", "Scripted", "Scripted #2", "Symbolic", "Dropped"], 1),
+    **dict.fromkeys(["GraphModule", "GraphModule #2"], 1),  # the exported programs, when they are run
+    **dict.fromkeys(["Copied", "Copied #2", "Copied #3", "Copied #4"], 1),
+    **dict.fromkeys(["Failing", "Watched", "Transform"], 2),
+    **dict.fromkeys(["Trained", "CrossEntropyLoss"], 3),
+}
+
+
 def test_tracing_and_recomputing_are_no_inferences(uses):
     for report in uses[1:]:
         assert notes(report) == []
-        assert inference_counts(report) == {}
+        assert inference_counts(report) == INFERENCES_OF_USES
+        for compiled in ("Whole", "InPlace", "Broken", "Traced", "Scripted"):
+            assert layers(report, compiled) == {}
+        assert layers(report, "Partly") == {"body": ("Sequential", None, 3), "head": ("Linear", None, 3)}
+        assert layers(report, "Trained")["body.0"] == ("Linear", "body", 3)
 
 
 LIFE = """
