@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import pauses, reading, relay, sampling, spans
+from benchmarks import pauses, pytorch, reading, relay, sampling, spans
 from benchmarks.harness import Bench
 
 GROUPS = {
@@ -18,6 +18,8 @@ GROUPS = {
     "period": sampling.period,
     "idle": sampling.idle,
     "slowdown": relay.slowdown,
+    "module": pytorch.module_call,
+    "distilgpt2": pytorch.distilgpt2,
 }
 
 

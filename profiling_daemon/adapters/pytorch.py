@@ -144,7 +144,7 @@ class PyTorchAdapter(Adapter):
             return call
 
         # Inside the program's span, the layers of several models share one network.
-        prefix = network.name if self._in_span() else ""
+        prefix = network.name if self.runtime.in_span else ""
         if prefix not in trees:
             trees[prefix] = LayerTree(model, network.name, prefix)
         inputs = list(self._tensors_in((*args, *kwargs.values()), _INPUT_DEPTH))
@@ -171,12 +171,6 @@ class PyTorchAdapter(Adapter):
         call.backend = self._backend(module, (*args, *kwargs.values()), around.backend)
         call.span = self._span(layer, call.backend)
         return call
-
-    def _in_span(self) -> bool:
-        span = self.runtime._tracer.last_entered.get()
-        while span is not None and span._end:
-            span = span._parent
-        return span is not None
 
     def _network_for(self, model: Module) -> Network:
         """PyTorch's losses and activations are often made for one call, so they go by class."""

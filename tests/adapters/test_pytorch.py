@@ -227,3 +227,15 @@ def test_an_unknown_version_a_late_timeline_and_a_fault(daemon, processes):
     assert inference_counts(report) == {"Waiting": 2}
     assert layers(report, "Waiting") == {"fc": ("Linear", None, 1)}
     assert [note for note in notes(report) if "its adapter failed with ZeroDivisionError" in note]
+
+
+def test_inferences_are_counted_with_the_timeline_off(profiled):
+    source = """
+        import torch
+        model = torch.nn.Sequential(torch.nn.ReLU())
+        for _ in range(5):
+            model(torch.ones(1))
+    """
+    report = profiled(source, timeline=False)
+    assert counted(report) == {"Sequential": 5}
+    assert networks(report) == []
