@@ -25,7 +25,7 @@ _Listed = TypeVar("_Listed", Layer, Entity)
 
 NO_TIMELINE = (
     "This capture has no timeline. Get one with `profiling-daemon run -- PROGRAM` or "
-    "`record --timeline`, or set m_TimelineEnabled in an Arm NN program."
+    "`record --timeline`, or set m_TimelineEnabled in the program."
 )
 _PERCENTILES = {"min_ns": 0, "p50_ns": 50, "p99_ns": 99, "max_ns": 100}
 
