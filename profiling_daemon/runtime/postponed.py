@@ -1,0 +1,83 @@
+"""An execution whose place in the tree is known now, and whose layers or end come later.
+
+A reader takes a span to be whole once its end arrives. So the spans around a postponed execution
+are kept from the queue until it has been recorded. Their times do not change.
+
+    request   |-----------|                 ends, and is held
+    model        |-----|                    postponed
+                                  record:   model with its layers is queued, and then request
+
+A span is held by lending it a stand-in for its tracer, so that other spans pay nothing for this.
+"""
+
+from typing import Any, cast
+
+from profiling_daemon.runtime.execution import Execution
+from profiling_daemon.runtime.native import thread
+from profiling_daemon.runtime.spans import Item, RecordedSpan, Span, Tracer
+
+
+class _Hold:
+    """Stands in for the tracer of one span, and keeps that span when it ends."""
+
+    capacity = 0  # which makes the span call `put`
+
+    def __init__(self, span: Span, tracer: Tracer) -> None:
+        self.holders = 0
+        self._span = span
+        self._tracer = tracer
+        self._has_ended = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tracer, name)
+
+    def put(self, item: Item) -> None:
+        with self._tracer.holding:
+            if item is self._span and self.holders:
+                self._has_ended = True
+            else:
+                self._tracer.put(item)
+
+    def release(self) -> None:
+        self.holders -= 1
+        if not self.holders:
+            self._span._tracer = self._tracer
+            if self._has_ended:
+                self._tracer.put(self._span)
+
+
+class Postponed:
+    """Takes a place inside the caller's open spans. `settle` must follow, from any thread."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self.thread = thread.get_native_id()
+        self._tracer = tracer
+        self._parent: Span | None = None
+        self._holds: list[_Hold] = []  # from the inside out
+        with tracer.holding:
+            span = tracer.last_entered.get()
+            while span is not None:
+                if not span._end:
+                    self._parent = self._parent or span
+                    self._hold(span)
+                span = span._parent
+
+    def settle(self, execution: Execution | None) -> None:
+        """Records the execution, if there is one, and lets the spans around it go."""
+        with self._tracer.holding:
+            parent = self._parent
+            if execution is not None:
+                if parent is not None and parent._end and parent._end < execution.end_ns:
+                    parent = None  # like any span that outlives its parent, it is an inference
+                self._tracer.put(RecordedSpan(execution, parent, self.thread))
+            for hold in self._holds:
+                hold.release()
+            self._holds.clear()
+
+    def _hold(self, span: Span) -> None:
+        hold: object = span._tracer
+        if not isinstance(hold, _Hold):
+            hold = _Hold(span, self._tracer)
+            span._tracer = cast(Tracer, hold)
+        hold.holders += 1
+        self._holds.append(hold)
