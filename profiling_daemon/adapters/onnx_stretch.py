@@ -105,11 +105,15 @@ class Stretch:
         """Whether runs need no longer `enter`."""
         return self.ended or self._is_delivered
 
-    def enter(self, is_last: bool = False) -> bool:
-        """Admits a run, and says whether it will be profiled. If so, `leave` must follow."""
+    def enter(self, is_queued: bool = False) -> bool:
+        """Admits a run, and says whether it will be profiled. If so, `leave` must follow.
+
+        A queued run is profiled only alone. Behind another, it could need the very thread that is
+        waiting here for it, in the other's callback.
+        """
         while True:
             with self._lock:
-                if not self._closing_since and not self._has_room():
+                if (is_queued and self._running) or not self._has_room():
                     self._close()
                 self._end_if_due()
                 if not self._is_watched and not self._is_delivered:
@@ -117,8 +121,6 @@ class Stretch:
                 if self.is_over:
                     return False
                 if not self._closing_since or monotonic_ns() > self._closing_since + _PATIENCE_NS:
-                    if is_last:
-                        self._close()
                     self._entered += 1
                     self._running += 1
                     return True

@@ -168,8 +168,7 @@ class OnnxRuntimeAdapter(Adapter):
         ) -> Any:
             if not callable(callback):  # ONNX Runtime is about to say so
                 return original(session, output_names, input_feed, callback, user_data, run_options)
-            # A program can queue any number of these before one ends, so a stretch takes only one.
-            stretch = self._enter_stretch(session, is_last=True)
+            stretch = self._enter_stretch(session, is_queued=True)
             shapes = _lazily(self._inputs.of_feed, (output_names, input_feed), {})
             run = self._call(self._begin_run, (session, shapes), {})
             start_ns = monotonic_ns()
@@ -189,12 +188,12 @@ class OnnxRuntimeAdapter(Adapter):
     def _stretch(self, session: Any) -> Stretch | None:
         return self._stretches.by_id.get(id(getattr(session, "_sess", None)))
 
-    def _enter_stretch(self, session: Any, is_last: bool = False) -> Stretch | None:
+    def _enter_stretch(self, session: Any, is_queued: bool = False) -> Stretch | None:
         """The stretch that will profile a run. It must know of each, even as the adapter stops."""
         stretch = self._stretch(session)
         if stretch is not None and not stretch.is_over:
             with self.guard():
-                return stretch if stretch.enter(is_last) else None
+                return stretch if stretch.enter(is_queued) else None
         return None
 
     def _begin_span(self, session: Any, shapes: Iterable[Shape]) -> Span | None:
