@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import pauses, pytorch, reading, relay, sampling, spans
+from benchmarks import onnx_runtime, pauses, pytorch, reading, relay, sampling, spans
 from benchmarks.harness import Bench
 
 GROUPS = {
@@ -20,6 +20,7 @@ GROUPS = {
     "slowdown": relay.slowdown,
     "module": pytorch.module_call,
     "distilgpt2": pytorch.distilgpt2,
+    "onnxruntime": onnx_runtime.onnxruntime,
 }
 
 

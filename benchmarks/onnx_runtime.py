@@ -44,7 +44,12 @@ def onnxruntime(bench):
     yield Row("ONNX Runtime, MiniLM: memory added, at its peak", f"{memory:.0f} MB", "", None, "30 MB", memory <= 30)
     pause = found["pause_ms"]
     yield Row(
-        "ONNX Runtime, MiniLM: longest wait for the interpreter's lock", f"{pause:.0f} ms", "", None, "50 ms", pause <= 50
+        "ONNX Runtime, MiniLM: longest wait for the interpreter's lock",
+        f"{pause:.0f} ms",
+        "",
+        None,
+        "50 ms",
+        pause <= 50,
     )
 
 

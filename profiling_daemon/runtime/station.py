@@ -153,6 +153,7 @@ class Station:
 
     def _settle(self) -> None:
         """Delivers what has been recorded, since the process may now die without warning."""
+        self.tracer.collect_owed()
         if not self._tripwire.armed:
             self._tripwire.armed = True
             self.sender.update_host(wait=True)

@@ -130,7 +130,9 @@ def test_bodies_nest_and_a_run_is_in_the_programs_span(run):
     )
     assert inferences(report) == {"loop.onnx": 1, "request": 150}
     loop = layers(report, "loop.onnx")
-    assert {name: (layer["type"], layer["backend"], layer["parent"], layer["count"]) for name, layer in loop.items()} == {
+    assert {
+        name: (layer["type"], layer["backend"], layer["parent"], layer["count"]) for name, layer in loop.items()
+    } == {
         "relu": ("Relu", "CPU", None, 1),
         "loop": ("Loop", "CPU", None, 1),
         "identity": ("Identity", "CPU", "loop", 3),
