@@ -10,10 +10,16 @@ LOWEST_TESTS = tests/protocol/test_codec.py tests/backends tests/daemon/test_con
 	tests/client/test_capture.py tests/client/test_tls.py tests/analysis/test_export.py \
 	tests/cli/test_commands.py tests/cli/test_metrics.py tests/cli/test_top.py
 
-.PHONY: demo test test-lowest lint bench fuzz soak
+# The PyTorch that CI and the published figures use.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo frameworks test test-lowest lint bench fuzz soak
 
 demo: .venv/has-base
 	$(BIN)/profiling-daemon demo
+
+# Adds PyTorch and the rest, whose tests otherwise skip.
+frameworks: .venv/has-frameworks
 
 test: .venv/has-test
 	$(BIN)/pytest -n $(WORKERS)
@@ -34,7 +40,7 @@ lint: .venv/has-lint .venv/has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/has-bench .venv/has-test
+bench: .venv/has-bench .venv/has-test .venv/has-frameworks
 	$(BIN)/python -m benchmarks $(ROWS)
 
 fuzz: .venv/has-fuzz
@@ -45,6 +51,10 @@ soak: .venv/has-test
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+.venv/has-frameworks: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[frameworks]' '$(TORCH)'
+	touch $@
 
 .venv/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.$(if $(filter base,$*),,[$*])'
