@@ -9,8 +9,6 @@ RUNTIME_VARIABLE = "PROFILING_DAEMON_RUNTIME_ADDRESS"
 TIMELINE_VARIABLE = "PROFILING_DAEMON_TIMELINE"
 # The tokens of the `run` commands around this process, with spaces between.
 RUN_VARIABLE = "PROFILING_DAEMON_RUN"
-# The command that brought the adapters into this process: "run" or "exec".
-ADAPTERS_VARIABLE = "PROFILING_DAEMON_ADAPTERS"
 TLS_VARIABLE = "PROFILING_DAEMON_TLS"
 
 _UNIX_NAME_SIZE = 108  # bytes in `sun_path`, with the closing zero

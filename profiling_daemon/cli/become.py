@@ -16,7 +16,7 @@ _PYTHON_OPTIONS = re.compile(r"-(?=\w)(?P<flags>[^cmWX]*)(?P<with_value>[cmWX]?)
 def become(command: list[str], timeline: bool) -> int:
     """Returns only if the program cannot be started, with the status that a shell would give."""
     inheritance = Inheritance.read()
-    environment = hook.added_to(inheritance.environment, "exec")
+    environment = hook.added_to(inheritance.environment)
     if timeline:
         environment[TIMELINE_VARIABLE] = "1"
     option = _option_that_skips_the_hook(command)

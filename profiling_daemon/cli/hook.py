@@ -3,9 +3,7 @@
 import importlib.util
 import os
 from pathlib import Path
-from typing import Literal
 
-from profiling_daemon.address import ADAPTERS_VARIABLE
 from profiling_daemon.cli.text import say
 from profiling_daemon.private import DEPENDENCIES, DEPENDENCIES_VARIABLE
 
@@ -13,7 +11,7 @@ _FOLDER_IN_ANY_INSTALLATION = "/profiling_daemon/adapters/hook"
 _FOLDER = str(Path(__file__).absolute().parent.parent / "adapters/hook")
 
 
-def added_to(environment: dict[str, str], command: Literal["run", "exec"]) -> dict[str, str]:
+def added_to(environment: dict[str, str]) -> dict[str, str]:
     """Returns the environment with our hook, in place of any that an outer command added."""
     result = removed_from(environment)
     if os.pathsep in _FOLDER:
@@ -22,8 +20,6 @@ def added_to(environment: dict[str, str], command: Literal["run", "exec"]) -> di
     theirs = result.get("PYTHONPATH")
     # An empty entry would stand for the current directory.
     result["PYTHONPATH"] = _FOLDER + os.pathsep + theirs if theirs else _FOLDER
-    is_under_run = environment.get(ADAPTERS_VARIABLE) == "run"
-    result[ADAPTERS_VARIABLE] = "run" if is_under_run else command
     result[DEPENDENCIES_VARIABLE] = os.pathsep.join(_dependency_folders())
     return result
 
@@ -31,7 +27,6 @@ def added_to(environment: dict[str, str], command: Literal["run", "exec"]) -> di
 def removed_from(environment: dict[str, str]) -> dict[str, str]:
     """Returns the environment as it was before an outer `run` or `exec` added its hook."""
     result = dict(environment)
-    result.pop(ADAPTERS_VARIABLE, None)
     result.pop(DEPENDENCIES_VARIABLE, None)
     entries = result.get("PYTHONPATH", "").split(os.pathsep)
     theirs = [entry for entry in entries if not entry.endswith(_FOLDER_IN_ANY_INSTALLATION)]

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from profiling_daemon.address import RUN_VARIABLE, TIMELINE_VARIABLE, Address
 from profiling_daemon.cli import hook, loop
@@ -32,7 +32,8 @@ from profiling_daemon.errors import CaptureError
 from protocol.extension import Refusal, RuntimeInfo, Scope
 
 _PERIOD = 0.1  # seconds between samples
-_NO_INFERENCE = "No inference was recorded. If some ran, set m_TimelineEnabled in the program."
+_NO_INFERENCE = "No inference was recorded."
+_NO_ARMNN_INFERENCE = f"{_NO_INFERENCE} If some ran, set m_TimelineEnabled in the program."
 _TIMELINE_LEFT_OFF = "No inference was recorded, because of --no-timeline."
 
 
@@ -65,7 +66,7 @@ def run(request: Request) -> int:
     """Runs and reports on the program. Returns its exit status, as a shell would give it."""
     inheritance = Inheritance.read()
     if request.adapters:
-        environment = hook.added_to(inheritance.environment, "run")
+        environment = hook.added_to(inheritance.environment)
     else:
         environment = hook.removed_from(inheritance.environment)
     inheritance = replace(inheritance, environment=environment)
@@ -172,11 +173,18 @@ def _report(request: Request, outcome: _Outcome) -> None:
     if NO_TIMELINE in result["notes"]:
         result["notes"].remove(NO_TIMELINE)
         if not blame:
-            result["notes"].append(_NO_INFERENCE if request.timeline else _TIMELINE_LEFT_OFF)
+            result["notes"].append(_why_no_inference(request, result["runtimes"]))
     show(result)
     sys.stdout.flush()
     for line in blame:
         say(line)
+
+
+def _why_no_inference(request: Request, runtimes: list[dict[str, Any]]) -> str:
+    if not request.timeline:
+        return _TIMELINE_LEFT_OFF
+    has_armnn = any((runtime["software"] or "").startswith("Armnn") for runtime in runtimes)
+    return _NO_ARMNN_INFERENCE if has_armnn else _NO_INFERENCE
 
 
 def _say_what_was_looked_for(adapters: bool) -> None:

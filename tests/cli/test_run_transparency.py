@@ -117,9 +117,9 @@ def test_descriptors_are_inherited_and_none_is_added(home, redirections):
     ("words", "gained"),
     [
         ("run --no-adapters", "RUN TIMELINE"),
-        ("run", "RUN TIMELINE ADAPTERS DEPENDENCIES PYTHONPATH"),
-        ("exec", "ADAPTERS DEPENDENCIES PYTHONPATH"),
-        ("exec --timeline", "TIMELINE ADAPTERS DEPENDENCIES PYTHONPATH"),
+        ("run", "RUN TIMELINE DEPENDENCIES PYTHONPATH"),
+        ("exec", "DEPENDENCIES PYTHONPATH"),
+        ("exec --timeline", "TIMELINE DEPENDENCIES PYTHONPATH"),
     ],
 )
 def test_the_environment_gains_only_our_variables(words, gained):

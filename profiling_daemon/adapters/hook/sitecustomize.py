@@ -144,6 +144,6 @@ def _run_hidden_sitecustomize():
 
 
 _leave_the_path()
-if os.environ.get("PROFILING_DAEMON_ADAPTERS"):
+if os.environ.get("PROFILING_DAEMON_DEPENDENCIES"):  # without it, the library cannot be lent
     _watch_imports()
 _run_hidden_sitecustomize()
