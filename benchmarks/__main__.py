@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import onnx_runtime, pauses, pytorch, reading, relay, sampling, spans
+from benchmarks import onnx_runtime, pauses, pytorch, reading, relay, sampling, spans, startup
 from benchmarks.harness import Bench
 
 GROUPS = {
@@ -13,6 +13,7 @@ GROUPS = {
     "report": reading.report,
     "spans": spans.spans,
     "busy": spans.busy,
+    "startup": startup.startup,
     "crowd": sampling.crowd,
     "directory": sampling.declaring,
     "period": sampling.period,
