@@ -85,7 +85,7 @@ subprocess.run(["sh", "-c", sys.executable + " child.py"], check=True)
     before = files_in(library.folder)
     command = [*installed_cli, "run", "-o", "kept", application.python, "-c", INFER + parent]
     result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=4 * TIMEOUT)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, "saved kept\n")
     assert result.stdout.startswith(f"{library.site}/profiling_daemon/__init__.py 3.0\n")
     report = report_of(home / "kept")
     assert len(report["runtimes"]) == 2
@@ -101,7 +101,7 @@ def test_a_service_runs_without_a_daemon_and_shows_once_there_is_one(serve, proc
     service = processes.start([*installed_cli, "exec", application.python, "-c", source], stdin=subprocess.PIPE)
     assert wait_until(service.out).strip() == "3.0"
 
-    serve().runtimes(1, pid=service.pid, timeline=False)
+    serve().runtimes(1, pid=service.pid, timeline=None)
     exporter = Exporter(processes)
     pid = f'pid="{service.pid}"'
     wait_until(lambda: [line for line in exporter.text().splitlines() if pid in line and "tiny" in line])
