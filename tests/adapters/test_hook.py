@@ -137,7 +137,8 @@ def test_a_library_that_cannot_load_harms_nothing(bare, home):
     (home / "ctypes.py").write_text("raise RuntimeError('not here')")
     result = bare.run(ARE_ADAPTERS_ON, env=hooked())
     assert result.stdout == "False\n"
-    assert "not profiled: the adapters did not load: RuntimeError('not here')" in result.stderr
+    [told] = result.stderr.splitlines()
+    assert told.endswith("not profiled: not here")
 
 
 @pytest.mark.parametrize("file", ["hook/sitecustomize.py", "frameworks.py", "import_watch.py"])

@@ -71,7 +71,7 @@ def run(
     raise typer.Exit(run.run(request))
 
 
-def exec_(
+def exec(
     command: Command,
     timeline: Annotated[
         bool,
