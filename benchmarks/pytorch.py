@@ -32,17 +32,31 @@ def adapted(processes, timeline):
         adapter.stop()
 
 
+def wait_until_idle():
+    """Returns once the process's other threads have all but stopped working."""
+
+    def idle():
+        before = time.process_time()
+        time.sleep(0.1)
+        return time.process_time() - before < 0.002
+
+    wait_until(idle)
+
+
 def module_call(bench):
-    """Each module runs one small operator, since operators are what `torch.profiler` records."""
+    """On tiny modules, so that their own time hides nothing. `torch.profiler` pays for each of their operators."""
     import torch
     from torch import nn
 
     torch.set_num_threads(1)
-    model = nn.Sequential(*(nn.Sequential(*(nn.ReLU() for _ in range(6))) for _ in range(BLOCKS)))
-    batch = torch.ones(1)
+    kinds = [lambda: nn.Linear(4, 4), lambda: nn.LayerNorm(4), nn.ReLU] * 2
+    model = nn.Sequential(*(nn.Sequential(*(kind() for kind in kinds)) for _ in range(BLOCKS)))
+    batch = torch.ones(1, 4)
 
     def cost(profiler):
         with profiler, torch.inference_mode():
+            model(batch)
+            wait_until_idle()  # layers are found and declared once, at the first call
             start = time.process_time_ns()
             for _ in range(INFERENCES):
                 model(batch)

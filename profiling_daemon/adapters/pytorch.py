@@ -12,6 +12,7 @@ compiled code, and when a backward pass computes a checkpointed module again.
 import sys
 from collections import UserDict
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
@@ -25,6 +26,8 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 _CPU = "CPU"
+_UNTIMED = nullcontext()
+_EXHAUSTED = (RecursionError, MemoryError)  # the program's trouble, which its own call will meet
 _INPUT_DEPTH = 3  # of lists and dicts in which inputs are looked for
 _LONG_LIST = 64
 # The modules of PyTorch that call a model in order to learn its graph.
@@ -38,17 +41,16 @@ _TRACERS = (
 )
 
 
-class _Call:
-    """A module call. As with spans, one that has ended is only marked so, and later skipped."""
+class _Inference:
+    """An outermost call. A thread keeps its last one, which therefore holds no module."""
 
-    __slots__ = ("around", "backend", "is_open", "layer", "searches", "span", "tree")
-    around: "_Call | None"
+    __slots__ = ("caller", "is_open", "searches", "span", "tree")
     is_open: bool
     span: Span
-    tree: LayerTree | None  # None if the timeline was off at first; the rest is then not set
+    caller: Layer | None  # the innermost open call; None if the timeline was off at the start
+    # Set only with a `caller`.
+    tree: LayerTree
     searches: Searches
-    layer: Layer
-    backend: str
 
 
 class PyTorchAdapter(Adapter):
@@ -59,7 +61,10 @@ class PyTorchAdapter(Adapter):
     def install(self, module: ModuleType) -> None:
         self.require_version(module.__version__, (2, 7), (3,))
         self._torch = module
-        self._last_call: ContextVar[_Call | None] = ContextVar("module call", default=None)
+        self._last_inference: ContextVar[_Inference | None] = ContextVar("inference", default=None)
+        self._tensor = module.Tensor
+        # A tensor's subclass, or a mode, would otherwise see us read its properties.
+        self._unobserved = module._C.DisableTorchFunction
         self._trees: ByModel[dict[str, LayerTree]] = ByModel()  # by prefix
         kind = module.nn.Module
         if kind.__call__.__code__.co_names != ("_compiled_call_impl", "_call_impl"):
@@ -77,7 +82,9 @@ class PyTorchAdapter(Adapter):
         dynamo = self._torch._C._dynamo.eval_frame
         is_being_compiled = self._torch.compiler.is_dynamo_compiling
         compiler_at_work = dynamo.get_eval_frame_callback
-        begin = self._begin
+        last_inference = self._last_inference.get
+        begin_inference = self._begin_inference
+        begin_layer = self._begin_layer
 
         def call(self: Module, *args: Any, **kwargs: Any) -> Any:
             compiled = self._compiled_call_impl
@@ -86,15 +93,27 @@ class PyTorchAdapter(Adapter):
             # from compiling our other functions, between two graphs.
             if is_being_compiled() or compiler_at_work() is not None:
                 return run(*args, **kwargs)
-            this = begin(self, args, kwargs)
-            if this is None:
+
+            inference = last_inference()
+            if inference is None or not inference.is_open:
+                inference = begin_inference(self, args, kwargs)
+                if inference is None:
+                    return run(*args, **kwargs)
+                try:
+                    inference.is_open = True
+                    with inference.span:
+                        return run(*args, **kwargs)
+                finally:
+                    inference.is_open = False
+
+            caller = inference.caller
+            if caller is None:
                 return run(*args, **kwargs)
             try:
-                this.is_open = True
-                with this.span:
+                with begin_layer(self, args, kwargs, inference, caller):
                     return run(*args, **kwargs)
             finally:
-                this.is_open = False
+                inference.caller = caller
 
         # Dynamo is to compile the module's `forward`, and not this function.
         actions = dynamo._FrameAction
@@ -104,32 +123,24 @@ class PyTorchAdapter(Adapter):
         # frame. So `call` can use no global of this file.
         return FunctionType(call.__code__, original.__globals__, closure=call.__closure__)
 
-    def _begin(self, module: Module, args: Arguments, kwargs: Keywords) -> _Call | None:
-        """Prepares to time a call, unless it is not to be timed. It never raises."""
+    def _begin_inference(
+        self, model: Module, args: Arguments, kwargs: Keywords
+    ) -> _Inference | None:
+        """Counts an outermost call and prepares its span, if it is an inference."""
         try:
-            around = self._last_call.get()
-            while around is not None and not around.is_open:
-                around = around.around
-            if around is None:
-                call = self._begin_inference(module, args, kwargs)
-            elif around.tree is not None:
-                call = self._begin_layer(module, args, kwargs, around, around.tree)
-            else:
+            is_backward_pass = self._torch._C._current_graph_task_id() != -1
+            if not self.on or is_backward_pass or self._is_tracing():
                 return None
-            if call is not None:
-                call.around = around
-                call.is_open = False
-                self._last_call.set(call)
-            return call
-        except (RecursionError, MemoryError):
-            return None  # the program's trouble, which its own call is about to meet
+            inference = self._new_inference(model, (*args, *kwargs.values()))
+            self._last_inference.set(inference)
+            return inference
+        except _EXHAUSTED:
+            return None
         except Exception as error:
             self.fail(error)
             return None
 
-    def _begin_inference(self, model: Module, args: Arguments, kwargs: Keywords) -> _Call | None:
-        if not self.on or self._is_tracing() or self._torch._C._current_graph_task_id() != -1:
-            return None
+    def _new_inference(self, model: Module, arguments: Arguments) -> _Inference:
         trees = self._trees.get(model)
         if trees is None:
             trees = {}
@@ -137,40 +148,43 @@ class PyTorchAdapter(Adapter):
             self._explain_direct_forward()
         network = self._network_for(model)
         network.counter.add()
-        call = _Call()
+        inference = _Inference()
+        inference.is_open = False
         if not self.runtime.recording:
-            call.tree = None
-            call.span = network.subject.span()
-            return call
+            inference.caller = None
+            inference.span = network.subject.span()
+            return inference
 
         # Inside the program's span, the layers of several models share one network.
         prefix = network.name if self.runtime.in_span else ""
         if prefix not in trees:
             trees[prefix] = LayerTree(model, network.name, prefix)
-        inputs = list(self._tensors_in((*args, *kwargs.values()), _INPUT_DEPTH))
-        call.tree = trees[prefix]
-        call.searches = {}
-        call.layer = call.tree.root
-        call.backend = self._backend(model, inputs, _CPU)
-        call.span = self._span(call.layer, call.backend)
-        call.span.set(**input_attributes(self._shapes(inputs)))
-        return call
+        inputs = tuple(self._tensors_in(arguments, _INPUT_DEPTH))
+        inference.tree = trees[prefix]
+        inference.searches = {}
+        inference.caller = inference.tree.root
+        inference.span = self._span(inference.caller, model, inputs, _CPU)
+        inference.span.set(**input_attributes(self._shapes(inputs)))
+        return inference
 
     def _begin_layer(
-        self, module: Module, args: Arguments, kwargs: Keywords, around: _Call, tree: LayerTree
-    ) -> _Call | None:
-        layer = around.layer.callees.get(id(module))
-        if layer is None or not layer.describes(module):
-            if self._is_tracing():
-                return None
-            layer = tree.find(module, around.layer, around.searches)
-        call = _Call()
-        call.tree = tree
-        call.searches = around.searches
-        call.layer = layer
-        call.backend = self._backend(module, (*args, *kwargs.values()), around.backend)
-        call.span = self._span(layer, call.backend)
-        return call
+        self, module: Module, args: Arguments, kwargs: Keywords, within: _Inference, caller: Layer
+    ) -> AbstractContextManager[object]:
+        """Prepares the span of an inner call, and makes its layer the caller of what follows."""
+        try:
+            layer = caller.callees.get(id(module))
+            if layer is None or not layer.describes(module):
+                if self._is_tracing():
+                    return _UNTIMED
+                layer = within.tree.find(module, caller, within.searches)
+            within.caller = layer
+            inputs = (*args, *kwargs.values()) if kwargs else args
+            return self._span(layer, module, inputs, caller.backend)
+        except _EXHAUSTED:
+            return _UNTIMED
+        except Exception as error:
+            self.fail(error)
+            return _UNTIMED
 
     def _network_for(self, model: Module) -> Network:
         """PyTorch's losses and activations are often made for one call, so they go by class."""
@@ -181,13 +195,23 @@ class PyTorchAdapter(Adapter):
         name = class_name(model)
         return self.network(kind if is_plain else model, name, type=name)
 
-    def _span(self, layer: Layer, backend: str) -> Span:
+    def _span(self, layer: Layer, module: Module, inputs: Arguments, backend: str) -> Span:
+        """A span on the device of the inputs and the module's own weights, or else on `backend`."""
+        weights = module.__dict__.get("_parameters")
+        with self._unobserved():
+            for value in (*inputs, *weights.values()) if weights else inputs:
+                if isinstance(value, self._tensor):
+                    if not value.is_cpu:
+                        backend = f"{value.device.type.upper()} launch"
+                        break
+                    backend = _CPU
         subject = layer.subjects.get(backend)
         if subject is None:
             subject = self.runtime.layer(layer.name, type=layer.type, backend=backend)
             layer.subjects[backend] = subject
             if backend != _CPU:
                 self._explain_launch(backend)
+        layer.backend = backend
         return subject.span()
 
     def _is_tracing(self) -> bool:
@@ -205,36 +229,23 @@ class PyTorchAdapter(Adapter):
             return False
         return any(frame.f_globals.get("__name__", "").startswith(_TRACERS) for frame in _stack())
 
-    # Tensors. A tensor's subclass or a mode would see us read its properties, unless disabled.
+    # Inputs
 
-    def _backend(self, module: Module, inputs: Iterable[object], default: str) -> str:
-        """Where a call computes, going by its inputs and the module's own weights."""
-        backend = default
-        tensor = self._torch.Tensor
-        with self._torch._C.DisableTorchFunction():
-            for value in (*inputs, *getattr(module, "_parameters", {}).values()):
-                if isinstance(value, tensor):
-                    if not value.is_cpu:
-                        return f"{value.device.type.upper()} launch"
-                    backend = _CPU
-        return backend
-
-    def _shapes(self, tensors: list[Any]) -> list[Shape]:
-        with self._torch._C.DisableTorchFunction():
+    def _shapes(self, tensors: Iterable[Any]) -> list[Shape]:
+        with self._unobserved():
             shapes = [(each.numel(),) if each.is_nested else each.shape for each in tensors]
         # To read a symbolic length would fix its value.
         return [shape for shape in shapes if all(type(length) is int for length in shape)]
 
     def _tensors_in(self, values: Iterable[object], depth: int) -> Iterator[Any]:
-        tensor = self._torch.Tensor
         for value in values:
-            if isinstance(value, tensor):
+            if isinstance(value, self._tensor):
                 yield value
             elif depth and isinstance(value, dict | UserDict):
                 plain = value if isinstance(value, dict) else value.data
                 yield from self._tensors_in(dict.values(plain), depth - 1)
             elif depth and isinstance(value, list | tuple):
-                if len(value) <= _LONG_LIST or isinstance(value[0], tensor):
+                if len(value) <= _LONG_LIST or isinstance(value[0], self._tensor):
                     yield from self._tensors_in(value, depth - 1)
 
     # Notes

@@ -48,6 +48,7 @@ class Layer:
         self.name = name
         self.type = class_name(module)
         self.slot = slot
+        self.backend = ""  # of its latest call
         self.subjects: dict[str, Subject] = {}  # by backend
         self.callees: dict[int, Layer] = {}  # by the id of their modules
 

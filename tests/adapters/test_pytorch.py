@@ -128,8 +128,8 @@ def test_inputs_are_found_in_lists_dicts_and_keywords(models):
     cli("export", models["path"], "-o", "models.csv")
     with open("models.csv") as file:
         rows = [row for row in csv.DictReader(file) if row["network"] == "Inputs"]
-    print(rows)
-    assert 0
+    attributes = {row["name"]: row["text"] or row["number"] for row in rows if row["kind"] == "attribute"}
+    assert attributes == {"input_shapes": "2x4, 3, scalar, 5", "input_size": "17"}
 
 
 def test_layers_off_the_cpu_are_marked_as_launches(models):
@@ -181,7 +181,7 @@ def test_tracing_and_recomputing_are_no_inferences(uses):
 
 
 LIFE = """
-import json, os, sys, time, torch
+import time, torch
 from torch import nn
 from profiling_daemon import Runtime
 from profiling_daemon.adapters import pytorch_layers
@@ -199,14 +199,7 @@ class Waiting(nn.Module):
 
 original = nn.Module.__call__
 x = torch.ones(4)
-version = torch.__version__
-torch.__version__ = "3.0.0"
-with Runtime(name="future", adapters=True):
-    nn.ReLU()(x)
-    assert nn.Module.__call__ is original
-torch.__version__ = version
-
-with Runtime(name="present", adapters=True) as runtime:
+with Runtime(adapters=True) as runtime:
     model = Waiting()
     model(x)
     expected = model(x)
@@ -214,10 +207,17 @@ with Runtime(name="present", adapters=True) as runtime:
     assert model(x).equal(expected)
     assert nn.Module.__call__ is original
     model(x)
+
+torch.__version__ = "3.0.0"
+with Runtime(adapters=True) as runtime:
+    while not runtime.connected:
+        time.sleep(0.01)
+    assert nn.Module.__call__ is original
+    model(x)
 """
 
 
-def test_an_unknown_version_a_late_timeline_and_a_fault(daemon, processes):
+def test_a_late_timeline_a_fault_and_an_unknown_version(daemon, processes):
     program = processes.python(LIFE)
     wait_until(lambda: program.out() or program.poll() is not None)
     recorder = record(processes, "--timeline")
@@ -227,6 +227,7 @@ def test_an_unknown_version_a_late_timeline_and_a_fault(daemon, processes):
     assert inference_counts(report) == {"Waiting": 2}
     assert layers(report, "Waiting") == {"fc": ("Linear", None, 1)}
     assert [note for note in notes(report) if "its adapter failed with ZeroDivisionError" in note]
+    assert [note for note in notes(report) if "its version is 3.0.0" in note]
 
 
 def test_inferences_are_counted_with_the_timeline_off(profiled):
