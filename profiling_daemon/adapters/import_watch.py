@@ -32,10 +32,10 @@ class ImportWatch:
         self._searching: set[tuple[int, str]] = set()  # a thread, and what it looks for
 
     def start(self) -> None:
-        # A new list, since an import in another thread may be halfway through the old one.
-        sys.meta_path = [self, *sys.meta_path]
+        sys.meta_path.insert(0, self)
 
     def stop(self) -> None:
+        # A new list, or an import that another thread is halfway through would skip a finder.
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
     def find_spec(

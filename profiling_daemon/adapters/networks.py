@@ -64,11 +64,12 @@ class Network:
 
         `shapes` are those of its inputs. They are read only for a span, so pass a generator.
         """
-        self.counter.add()
         if not self._runtime.recording:
+            self.counter.add()
             return None
         span = self.subject.span()
         span.set(**input_attributes(shapes))
+        self.counter.add()  # only now, since a call whose inputs have no shape is not timed
         return span
 
 

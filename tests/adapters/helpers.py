@@ -20,3 +20,9 @@ def counted(report):
     """The total of each network's counter of inferences."""
     counters = [counter for counter in report["counters"] if counter["category"].endswith("_inferences")]
     return {counter["name"]: counter["total"] for counter in counters}
+
+
+def runtime_notes(report):
+    """The texts that runtimes gave to `Runtime.note`, without the report's own notes."""
+    prefixes = tuple(f"{runtime['name']}: " for runtime in report["runtimes"])
+    return [note.partition(": ")[2] for note in report["notes"] if note.startswith(prefixes)]

@@ -1,5 +1,7 @@
 """The program's runtimes and the adapters: who shares with whom, and for how long."""
 
+import subprocess
+
 import pytest
 
 from tests.adapters.helpers import counted
@@ -176,3 +178,13 @@ def test_a_bad_address_is_told_and_not_raised(run):
     """)
     assert "frameworks are not profiled: a runtime connects to a unix: or tcp: address" in report["err"]
     assert networks(report) == []
+
+
+def test_a_late_name_outlasts_the_daemon(daemon, processes, home):
+    source = f"{LOAD}; input(); runtime = Runtime(name='shop'); input()"
+    program = processes.python(with_tiny(home, source), stdin=subprocess.PIPE)
+    [before] = daemon.runtimes(1, name=f"python_{program.pid}")
+    print(file=program.stdin, flush=True)
+    renamed = {"id": before["id"], "name": f"shop_{program.pid}", "process": "shop"}
+    daemon.runtimes(1, **renamed)
+    assert len(daemon.restart().runtimes(1, **renamed)) == 1
