@@ -30,7 +30,7 @@ def onnxruntime(bench):
             service = processes.start([sys.executable, "-P", __file__, minilm(), str(TURNS)])
             assert service.wait() == 0, service.err()
             stop(recorder)
-    found = json.loads(service.out())
+            found = json.loads(service.out())
     ratio = found["ratio"]
     yield Row(
         "ONNX Runtime, MiniLM: CPU time of a run once its nodes are taken, with the timeline on",

@@ -54,6 +54,7 @@ class Run:
     network: Network
     place: Postponed
     attributes: dict[str, int | str]
+    prefix: str  # of its nodes' names
     start_ns: int = 0
     end_ns: int = 0
     executing_thread: int = 0
@@ -256,7 +257,8 @@ class Stretch:
         index = bisect.bisect_left(profiled, start, key=self._thread_and_middle)
         layers = []
         if index < len(profiled) and self._thread_and_middle(profiled[index]) <= end:
-            layers = layers_of(profiled[index], self._origin_ns, run.start_ns, run.end_ns)
+            event = profiled[index]
+            layers = layers_of(event, self._origin_ns, run.start_ns, run.end_ns, run.prefix)
         run.record(layers)
         return bool(layers)
 

@@ -38,6 +38,7 @@ class OnnxRuntimeAdapter(Adapter):
         self._named: ByModel[Network] = ByModel()
         self._options_locks: ByModel[Any] = ByModel()
         self._profiled_sessions = 0
+        self._first_in_span: Network | None = None
         self._inputs = Inputs(self, module.IOBinding)
 
         session = module.capi.onnxruntime_inference_collection.Session
@@ -47,6 +48,7 @@ class OnnxRuntimeAdapter(Adapter):
         self.replace(session, "end_profiling", functools.partial(self._hide, ""))
         self.replace(session, "get_profiling_start_time_ns", functools.partial(self._hide, 0))
         self.replace(module.InferenceSession, "_create_inference_session", self._wrap_creation)
+        os.register_at_fork(after_in_child=self._options_locks.by_id.clear)
 
     def uninstall(self) -> None:
         for stretch in all_stretches():
@@ -209,7 +211,15 @@ class OnnxRuntimeAdapter(Adapter):
         if not self.runtime.recording or id(session) in timed_sessions:
             return None
         attributes = input_attributes(shapes)
-        return Run(network, Postponed(self.runtime._tracer), attributes)
+        prefix = self._node_prefix(network)
+        return Run(network, Postponed(self.runtime._tracer), attributes, prefix)
+
+    def _node_prefix(self, network: Network) -> str:
+        """Keeps apart the nodes of two models that run inside the program's spans."""
+        if not self.runtime.in_span:
+            return ""
+        self._first_in_span = self._first_in_span or network
+        return "" if network is self._first_in_span else f"{network.name}: "
 
     def _end_run(self, run: Run | None, start_ns: int, stretch: Stretch | None) -> None:
         end_ns = monotonic_ns()

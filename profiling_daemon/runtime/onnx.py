@@ -94,19 +94,21 @@ def profile_origin_ns(profiling_start_ns: int) -> int:
     return profiling_start_ns - time.time_ns() + time.monotonic_ns()
 
 
-def layers_of(around: Event, origin_ns: int, earliest_ns: int, latest_ns: int) -> list[Execution]:
+def layers_of(
+    around: Event, origin_ns: int, earliest_ns: int, latest_ns: int, prefix: str = ""
+) -> list[Execution]:
     """The nodes inside a run or a node, with any rounding past the given times cut off."""
     layers = []
     for node in around.nodes:
         start_ns = min(max(origin_ns + 1000 * node.start_us, earliest_ns), latest_ns)
         end_ns = min(max(origin_ns + 1000 * node.end_us, start_ns), latest_ns)
         layer = Execution(
-            node.node_name,
+            prefix + node.node_name,
             start_ns,
             end_ns,
             node.thread,
             backend=node.backend,
-            layers=layers_of(node, origin_ns, start_ns, end_ns),
+            layers=layers_of(node, origin_ns, start_ns, end_ns, prefix),
             type=node.operator,
         )
         layers.append(layer)

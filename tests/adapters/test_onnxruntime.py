@@ -125,10 +125,15 @@ def test_bodies_nest_and_a_run_is_in_the_programs_span(run):
             for _ in range(150):
                 with runtime.span("request"), runtime.span("model"):
                     inner.run(None, FEED)
+            twin = load()
+            with runtime.span("both"):
+                inner.run(None, FEED)
+                twin.run(None, FEED)
         """,
         start=False,
     )
-    assert inferences(report) == {"loop.onnx": 1, "request": 150}
+    assert inferences(report) == {"loop.onnx": 1, "request": 150, "both": 1}
+    assert layers(report, "both")["plain.onnx #2: relu"]["parent"] == "plain.onnx #2"
     loop = layers(report, "loop.onnx")
     assert {
         name: (layer["type"], layer["backend"], layer["parent"], layer["count"]) for name, layer in loop.items()
@@ -305,16 +310,12 @@ def test_a_timeline_turned_on_later_has_whole_inferences_and_says_why(daemon, pr
     Path("app.py").write_text(PRELUDE + "session = load()\nwhile True:\n session.run(None, FEED)\n time.sleep(0.002)")
     processes.cli("exec", "--", sys.executable, "app.py")
     wait_until(lambda: "no nodes" in cli("status", "--json").stdout)
-    report = stop_after_a_second(processes)
+    recorder = record(processes, "--timeline", "--duration", "1s")
+    recorder.wait(TIMEOUT)
+    report = stop(recorder)
     assert inferences(report)["plain.onnx"] > 0
     assert counts(report, "plain.onnx") == {}
     assert has_note(report, "plain.onnx", "no nodes", "timeline was off")
-
-
-def stop_after_a_second(processes):
-    recorder = record(processes, "--duration", "1s")
-    recorder.wait(TIMEOUT)
-    return stop(recorder)
 
 
 def test_minilm_agrees_with_onnx_runtimes_own_profile(run):
