@@ -35,8 +35,8 @@ BACKEND = "ONNX Runtime"  # these two describe a run inside one of the program's
 TYPE = "InferenceSession"
 
 MAX_RUNS = 100
-SESSION_EVENTS = 6000  # bounds the time for which `end_profiling` holds the interpreter's lock
-PROCESS_EVENTS = 10_000  # of all living sessions; bounds the memory
+SESSION_EVENTS = 5000  # bounds the time for which `end_profiling` holds the interpreter's lock
+PROCESS_EVENTS = 8000  # of all living sessions; bounds the memory
 MAX_READ_EVENTS = 30_000  # only a loop makes more, and reading them would take too much memory
 
 _LEAST_EVENT_NS = 3000  # a run that is being profiled takes longer than this for each event

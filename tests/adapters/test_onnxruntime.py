@@ -266,7 +266,7 @@ def test_the_stretch_is_bounded_for_long_loops_and_many_sessions(run):
     nodes = [sum(counts(report, name).values()) for name in chains]
     assert 0 < max(nodes) <= SESSION_EVENTS
     assert sum(nodes) <= PROCESS_EVENTS
-    assert has_note(report, "chain.onnx #12", "limit of 10,000 events")
+    assert has_note(report, "chain.onnx #12", "limit of 8,000 events")
 
 
 def test_forked_children_and_pool_workers_take_their_own_nodes(run):
