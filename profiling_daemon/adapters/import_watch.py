@@ -73,7 +73,7 @@ class _ReportingLoader:
     def __init__(
         self, spec: "ModuleSpec", on_import: "Callable[[str, ModuleType], object]"
     ) -> None:
-        self._spec = spec
+        self._spec: Any = spec
         self._loader: Any = spec.loader
         self._on_import = on_import
 
