@@ -1,5 +1,6 @@
 """Our wheel in one environment, as pipx installs it, and a real framework in another."""
 
+import asyncio
 import os
 import shlex
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 
 from tests.adapters.environments import Environment
 from tests.adapters.helpers import counted, networks_by_name, require_framework
+from tests.cli.test_top import top
 from tests.docs import example
 from tests.processes import ROOT, cli
 from tests.reports import inference_count, layer_counts, record, report_of, stop
@@ -64,6 +66,11 @@ def files_in(folder):
     return sorted(folder.rglob("*"))
 
 
+async def top_shows(text):
+    async with top() as screen:
+        await screen.shows(text)
+
+
 def test_the_library_alone_is_enough_for_spans(daemon, library, home):
     installed = {path.name.partition("-")[0] for path in library.site.glob("*.dist-info")}
     assert installed == {"profiling_daemon", "construct", "construct_typing", "typing_extensions"}
@@ -102,6 +109,7 @@ def test_a_service_runs_without_a_daemon_and_shows_once_there_is_one(serve, proc
     assert wait_until(service.out).strip() == "3.0"
 
     serve().runtimes(1, pid=service.pid, timeline=None)
+    asyncio.run(top_shows(str(service.pid)))
     exporter = Exporter(processes)
     pid = f'pid="{service.pid}"'
     wait_until(lambda: [line for line in exporter.text().splitlines() if pid in line and "tiny" in line])
