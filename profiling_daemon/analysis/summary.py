@@ -11,6 +11,7 @@ from typing import NamedTuple
 from profiling_daemon.analysis.counter_summary import Beginning, CounterSummary
 from profiling_daemon.analysis.lost_time import LostTime
 from profiling_daemon.analysis.model import (
+    NONE,
     Attribute,
     Culprit,
     Entity,
@@ -38,6 +39,7 @@ class Timings:
 
     durations: Distribution = field(default_factory=Distribution)
     own_ns: int = 0
+    first_start_ns: int = NONE  # puts layers in the order in which they run
     measurements: dict[Attribute, Distribution] = field(default_factory=dict)
 
 
@@ -222,6 +224,7 @@ class Summary:
             timings = runtime.timings(subject)
             timings.durations.add(batch.duration[part])
             timings.own_ns += exact_sum(batch.own[part])
+            timings.first_start_ns = min(timings.first_start_ns, int(batch.start[part].min()))
             if isinstance(subject, Network):
                 network = runtime.network(subject)
                 network.add_inferences(
