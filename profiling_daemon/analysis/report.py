@@ -2,13 +2,15 @@
 
 import datetime
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from profiling_daemon.analysis.counter_summary import CounterSummary
-from profiling_daemon.analysis.lost_time import LostTime
+from profiling_daemon.analysis.groups import Group
 from profiling_daemon.analysis.model import Culprit, Entity, Layer, Topic, ValueType, backend_of
 from profiling_daemon.analysis.reading import read_file
+from profiling_daemon.analysis.shape_groups import INPUT_SHAPES
 from profiling_daemon.analysis.statistics import Distribution
 from profiling_daemon.analysis.summary import (
     LossSummary,
@@ -30,9 +32,11 @@ NO_TIMELINE = (
 _PERCENTILES = {"min_ns": 0, "p50_ns": 50, "p99_ns": 99, "max_ns": 100}
 
 
-def summarize(path: Path, progress: Progress = lambda _: None) -> Summary:
+def summarize(
+    path: Path, progress: Progress = lambda _: None, *, group_by: str | None = None
+) -> Summary:
     """Reads a capture and adds it up."""
-    return Summary(read_file(path, progress))
+    return Summary(read_file(path, progress), group_by)
 
 
 def document(summary: Summary) -> Document:
@@ -133,7 +137,7 @@ def _runtime(runtime: RuntimeSummary, summary: Summary) -> Document:
             "layers": runtime.end.unfinished_layers,
         },
         "untimed_inferences": runtime.untimed_inferences,
-        "networks": [_network(network, runtime.lost_time) for network in networks],
+        "networks": [_network(network, runtime) for network in networks],
         "entities": [
             {"name": entity.name, "kind": entity.kind, **_figures(timings.durations)}
             for entity, timings in _by_total(runtime.entities)
@@ -141,13 +145,14 @@ def _runtime(runtime: RuntimeSummary, summary: Summary) -> Document:
     }
 
 
-def _network(summary: NetworkSummary, lost_time: LostTime) -> Document:
+def _network(summary: NetworkSummary, runtime: RuntimeSummary) -> Document:
     inferences = summary.inferences or Timings()
     latencies = inferences.durations
     rate = None
     if summary.first and summary.last_start_ns:
         mean_ns = latencies.total / latencies.count
         first_start_ns = summary.first.start_ns
+        lost_time = runtime.lost_time
         rate = lost_time.rate(latencies.count, first_start_ns, summary.last_start_ns, mean_ns)
     # A network that has no layer at all spends its whole time outside them.
     between = summary.between_layers if summary.layers else latencies
@@ -156,32 +161,86 @@ def _network(summary: NetworkSummary, lost_time: LostTime) -> Document:
     def share(part_ns: int) -> float:
         return part_ns / whole_ns if whole_ns else 0
 
+    groups = summary.groups.groups()
+    layers = _layers(summary, share)
     return {
         "id": summary.network.id,
         "name": summary.network.name,
         "title": summary.network.title,
+        "heading": _heading(summary),
         "inferences": {
             **_figures(latencies),
             "first_ns": summary.first.duration_ns if summary.first else None,
+            "steady": _figures(summary.steady),
             "rate_per_s": rate,
             "measurements": _measurements(inferences),
         },
+        "group_by": (runtime.group_by or INPUT_SHAPES) if groups else None,
+        "groups": [_group(group) for group in groups],
         "inferences_with_layers": summary.inferences_with_layers,
         "between_layers": {**_figures(between), "share": share(between.total)},
-        "layers": [
-            {
-                "name": layer.name,
-                "type": layer.type,
-                "parent": layer.parent.name if layer.parent else None,
-                "backend": layer.backend,
-                **_figures(timings.durations),
-                "self_ns": timings.own_ns,
-                "share": share(timings.own_ns),
-                "measurements": _measurements(timings),
-            }
-            for layer, timings in _by_total(summary.layers)
-        ],
+        "types": _types(layers, share),
+        "layers": layers,
     }
+
+
+def _heading(summary: NetworkSummary) -> str:
+    """What to call a network for people. One that has only a number is known by its layers."""
+    network = summary.network
+    named = [layer for layer in summary.layers if layer.name]
+    if network.name or network.id is None or not named:
+        return network.title
+    named.sort(key=lambda layer: (summary.layers[layer].first_start_ns or 0, layer.order))
+    # Arm NN's first and last layers only copy the input and the output, in every network.
+    inner = named[1:-1] or named
+    ends = " to ".join(dict.fromkeys(layer.name or "" for layer in (inner[0], inner[-1])))
+    return f"{ends} ({plural(len(summary.layers), 'layer')}, id {network.id})"
+
+
+def _group(group: Group) -> Document:
+    values = {"label": group.label, "value": group.value, "low": group.low, "high": group.high}
+    return {**values, **_figures(group.latencies)}
+
+
+def _layers(summary: NetworkSummary, share: Callable[[int], float]) -> list[Document]:
+    ranked = _by_total(summary.layers)
+    indexes = {layer: index for index, (layer, _) in enumerate(ranked)}
+    return [
+        {
+            "name": layer.name,
+            "type": layer.type,
+            "parent": layer.parent.name if layer.parent else None,
+            "parent_index": indexes.get(layer.parent) if layer.parent else None,
+            "backend": layer.backend,
+            **_figures(timings.durations),
+            "self_ns": timings.own_ns,
+            "share": share(timings.own_ns),
+            "count_with_layers": timings.count_with_layers,
+            "total_with_layers_ns": timings.total_with_layers_ns,
+            "measurements": _measurements(timings),
+        }
+        for layer, timings in ranked
+    ]
+
+
+def _types(layers: list[Document], share: Callable[[int], float]) -> list[Document]:
+    """Self time by type, the most first. Layers without a type are added up under None."""
+    layers_of: dict[str | None, list[Document]] = {}
+    for layer in layers:
+        layers_of.setdefault(layer["type"] or None, []).append(layer)
+    types: list[Document] = []
+    for name, members in layers_of.items():
+        self_ns = sum(layer["self_ns"] for layer in members)
+        types.append(
+            {
+                "type": name,
+                "layers": len(members),
+                "count": sum(layer["count"] for layer in members),
+                "self_ns": self_ns,
+                "share": share(self_ns),
+            }
+        )
+    return sorted(types, key=lambda item: (-item["self_ns"], item["type"] or ""))
 
 
 def _counter(summary: CounterSummary) -> Document:

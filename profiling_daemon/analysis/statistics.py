@@ -50,6 +50,20 @@ class Distribution:
         if len(self._unrounded) > _EXACT_VALUES:
             self._round()
 
+    def merge(self, other: "Distribution") -> None:
+        """Adds all of another's values. They have no order in time, so `thinned` gets none."""
+        if not other.count:
+            return
+        self.count += other.count
+        self.total += other.total
+        self._unrounded.extend(other._unrounded)
+        if len(other._rounded):
+            self._least = min(self._least, other._least)
+            self._greatest = max(self._greatest, other._greatest)
+            self._count_rounded(other._rounded, other._rounded_counts)
+        if len(self._unrounded) > _EXACT_VALUES:
+            self._round()
+
     def percentile(self, percent: int) -> int:
         """The value at the nearest rank. 0 gives the least, and 100 the greatest."""
         values, counts = self.histogram()
@@ -81,8 +95,9 @@ class Distribution:
         dropped_bits = np.maximum(bit_lengths - _KEPT_BITS, 0).astype(np.int64)
         rounded_down = exact >> dropped_bits << dropped_bits
         half_step = 1 << dropped_bits >> 1
-        new_values, new_counts = np.unique(rounded_down + half_step, return_counts=True)
+        self._count_rounded(*np.unique(rounded_down + half_step, return_counts=True))
 
+    def _count_rounded(self, new_values: Ints, new_counts: Ints) -> None:
         values = np.concatenate([self._rounded, new_values])
         counts = np.concatenate([self._rounded_counts, new_counts])
         order = np.argsort(values, kind="stable")

@@ -1,18 +1,22 @@
 """Adds a capture's findings up, in memory that does not grow with its length.
 
-Of an execution's attributes, only instruments' measurements are kept, and only as distributions.
-What a program sets, such as a request id, passes by.
+Of an execution's attributes, instruments' measurements are kept as distributions, and one attribute
+splits the inferences into a few groups. The rest of what a program sets passes by.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from profiling_daemon.analysis.counter_summary import Beginning, CounterSummary
+from profiling_daemon.analysis.groups import AttributeGroups
 from profiling_daemon.analysis.lost_time import LostTime
 from profiling_daemon.analysis.model import (
     NONE,
     Attribute,
+    AttributeValues,
     Culprit,
     Entity,
     Executions,
@@ -25,12 +29,14 @@ from profiling_daemon.analysis.model import (
     RuntimeEnd,
     Subject,
 )
+from profiling_daemon.analysis.shape_groups import INPUT_SHAPES, ShapeGroups
 from profiling_daemon.analysis.statistics import Distribution, Series, exact_sum
 from profiling_daemon.client.events import Counter, Sample
 from protocol.extension import Clock, Refusal, ReplayEnd, RuntimeInfo
 
 _MAX_LOSSES = 1000  # of distinct causes; damage names its place, so it could otherwise fill memory
 _MAX_PLOTTED_COUNTERS = 256
+_MAX_ATTRIBUTE_NAMES = 64
 
 
 @dataclass(slots=True)
@@ -41,6 +47,22 @@ class Timings:
     own_ns: int = 0
     first_start_ns: int = NONE  # puts layers in the order in which they run
     measurements: dict[Attribute, Distribution] = field(default_factory=dict)
+    first_start_ns: int | None = None  # kept only for the layers of a network that has no name
+    # Of a layer's executions, those in which other layers ran.
+    count_with_layers: int = 0
+    total_with_layers_ns: int = 0
+
+    def add_layer(self, layer: Layer, batch: Executions, part: slice) -> None:
+        """Keeps what only layers have."""
+        has_children = batch.has_children[part]
+        count = np.count_nonzero(has_children)
+        if count:
+            self.count_with_layers += int(count)
+            self.total_with_layers_ns += exact_sum(batch.duration[part][has_children])
+        if not layer.network.name:
+            start_ns = int(batch.start[part].min())
+            if self.first_start_ns is None or start_ns < self.first_start_ns:
+                self.first_start_ns = start_ns
 
 
 class FirstInference(NamedTuple):
@@ -56,12 +78,14 @@ class LastInference(NamedTuple):
 @dataclass(slots=True)
 class NetworkSummary:
     network: Network
+    groups: AttributeGroups | ShapeGroups
     inferences: Timings | None = None  # None if only layers of it finished
     layers: dict[Layer, Timings] = field(default_factory=dict)
     # It has one value for each inference that came with layers.
     between_layers: Distribution = field(default_factory=Distribution)
     over_time: Series = field(default_factory=Series)  # of latency
     first: FirstInference | None = None
+    steady: Distribution = field(default_factory=Distribution)  # every latency but the first
     last: LastInference | None = None
     last_start_ns: int | None = None
 
@@ -77,7 +101,14 @@ class NetworkSummary:
         ends = starts + durations
         first = FirstInference(int(starts.min()), int(durations[starts == starts.min()].min()))
         last = LastInference(int(ends.max()), int(durations[ends == ends.max()].max()))
-        self.first = min(first, self.first or first)
+        if self.first is None or first < self.first:
+            is_first = (starts == first.start_ns) & (durations == first.duration_ns)
+            self.steady.add(np.delete(durations, is_first.argmax()))
+            if self.first:
+                self.steady.add(np.array([self.first.duration_ns]))
+            self.first = first
+        else:
+            self.steady.add(durations)
         self.last = max(last, self.last or last)
         self.last_start_ns = max(int(starts.max()), self.last_start_ns or first.start_ns)
 
@@ -87,6 +118,7 @@ class RuntimeSummary:
     info: RuntimeInfo
     end: RuntimeEnd
     older_than_capture: bool
+    group_by: str | None = None
     networks: dict[Network, NetworkSummary] = field(default_factory=dict)
     entities: dict[Entity, Timings] = field(default_factory=dict)
     untimed_inferences: int = 0
@@ -95,7 +127,8 @@ class RuntimeSummary:
     def network(self, network: Network) -> NetworkSummary:
         """A network's summary, which is begun if it is new."""
         if network not in self.networks:
-            self.networks[network] = NetworkSummary(network)
+            groups = ShapeGroups() if self.group_by is None else AttributeGroups()
+            self.networks[network] = NetworkSummary(network, groups)
         return self.networks[network]
 
     def timings(self, subject: Subject) -> Timings:
@@ -137,9 +170,14 @@ class LossSummary:
 
 
 class Summary:
-    """Everything that reports and comparisons need of one capture."""
+    """Everything that reports and comparisons need of one capture.
 
-    def __init__(self, findings: Iterable[Finding]) -> None:
+    Inferences are split by the attribute `group_by`, or else by their input shapes.
+    """
+
+    def __init__(self, findings: Iterable[Finding], group_by: str | None = None) -> None:
+        self.group_by = group_by
+        self.attribute_names: set[str] = set()  # of inferences, up to a limit
         self.runtimes: dict[int, RuntimeSummary] = {}  # by id
         self.counters: dict[Counter, CounterSummary] = {}
         self.losses: dict[_LossKey, LossSummary] = {}
@@ -188,7 +226,9 @@ class Summary:
         # This decides for a capture that lacks `connected_ns`. The daemon greets with one clock and
         # the runtimes that it already has, and a second clock answers the recorder's request.
         is_in_greeting = self._clock_count == 1
-        self.runtimes[info.id] = RuntimeSummary(info, RuntimeEnd(info), is_in_greeting)
+        self.runtimes[info.id] = RuntimeSummary(
+            info, RuntimeEnd(info), is_in_greeting, self.group_by
+        )
 
     def _add_sample(self, sample: Sample) -> None:
         summary = self.counters.get(sample.counter)
@@ -220,6 +260,7 @@ class Summary:
     def _add_executions(self, batch: Executions) -> None:
         runtime = self.runtimes[batch.runtime.id]
         self._extend(int(batch.start.min()), int((batch.start + batch.duration).max()))
+        grouping = self._grouping_columns(batch)
         for subject, part in batch.groups():
             timings = runtime.timings(subject)
             timings.durations.add(batch.duration[part])
@@ -230,10 +271,26 @@ class Summary:
                 network.add_inferences(
                     batch.start[part], batch.duration[part], batch.between_layers(part)
                 )
+                network.groups.add(batch, part, grouping.get(subject, []))
+            elif isinstance(subject, Layer):
+                timings.add_layer(subject, batch, part)
         for column in batch.attributes:
             if column.attribute.measured and not isinstance(column.values, list):
                 measurements = runtime.timings(column.subject).measurements
                 measurements.setdefault(column.attribute, Distribution()).add(column.values)
+
+    def _grouping_columns(self, batch: Executions) -> dict[Network, list[AttributeValues]]:
+        """The values that split each network's inferences. It notes what else could split them."""
+        wanted = INPUT_SHAPES if self.group_by is None else self.group_by
+        found: dict[Network, list[AttributeValues]] = {}
+        for column in batch.attributes:
+            if isinstance(column.subject, Network):
+                name = column.attribute.name
+                if name == wanted:
+                    found.setdefault(column.subject, []).append(column)
+                if name == wanted or len(self.attribute_names) < _MAX_ATTRIBUTE_NAMES:
+                    self.attribute_names.add(name)
+        return found
 
     def _extend(self, start_ns: int, end_ns: int) -> None:
         """Widens the time that the capture covers."""
