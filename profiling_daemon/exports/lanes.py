@@ -10,15 +10,20 @@ Children finish first, so they wait until their outermost execution has come. Th
 first lane of its thread that is free when it starts, and its children go inside it. A child that
 does not fit there is placed as if it had no parent. That is one on another thread, one that
 overlaps a sibling, or one that outlasts its parent.
+
+Short-lived threads share their lanes. `threads.py` decides which those are.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from enum import Enum
 from operator import attrgetter
 from typing import NamedTuple
 
 from profiling_daemon.analysis.model import NONE, Attribute, Entity, Executions, Kind, Subject
+from profiling_daemon.exports.free_lanes import FreeLanes
+from profiling_daemon.exports.threads import Threads
 
 # Past this many, waiting children are drawn without their parents.
 _MAX_WAITING = 200_000
@@ -37,7 +42,11 @@ class Slice:
     attributes: list[tuple[Attribute, int | str]] | None = None
 
 
-Home = int | Entity  # a thread, or a backend's entity, which has lanes of its own
+class Shared(Enum):
+    THREADS = "short-lived threads"
+
+
+Home = int | Entity | Shared  # what has lanes: a thread, a backend's entity, or all that share
 
 
 class Lane(NamedTuple):
@@ -46,23 +55,28 @@ class Lane(NamedTuple):
 
 
 # A slice's beginning (True) or end (False). There are millions, so it is a bare tuple.
-Step = tuple[Lane, Slice, bool]
+Step = tuple[Slice, bool]
 
 
-class Lanes:
-    """Places one runtime's executions.
+class Stack(NamedTuple):
+    """A slice with all that is drawn inside it."""
 
-    `busy_until` has the time from which each lane of each home is free. It outlives the runtime,
-    so that the next one in its process can go on with the same lanes.
-    """
+    root: Slice
+    steps: list[Step]
 
-    def __init__(self, busy_until: defaultdict[Home, list[int]]) -> None:
-        self._busy_until = busy_until
+
+Placed = tuple[Lane, Stack]
+
+
+class Stacker:
+    """Puts one runtime's executions inside their parents."""
+
+    def __init__(self) -> None:
         self._children: defaultdict[int, list[Slice]] = defaultdict(list)  # by the parent's id
         self._waiting = 0
 
-    def add(self, batch: Executions) -> Iterator[Step]:
-        """Places the batch's outermost executions, with all that is inside them."""
+    def add(self, batch: Executions) -> Iterator[Stack]:
+        """The stacks of the batch's outermost executions."""
         roots = []
         for item, parent in zip(_slices(batch), batch.parent.tolist(), strict=True):
             if parent == NONE or _is_instant(item.subject):
@@ -70,47 +84,47 @@ class Lanes:
             else:
                 self._children[parent].append(item)
                 self._waiting += 1
-        yield from self._place(roots)
+        yield from self._stacks(roots)
         if self._waiting > _MAX_WAITING:
             yield from self.drain()
 
-    def drain(self) -> Iterator[Step]:
-        """Places the executions whose parents have not come."""
+    def drain(self) -> Iterator[Stack]:
+        """The stacks of the executions whose parents have not come."""
         while self._children:
             waiting = {item.id for items in self._children.values() for item in items}
             absent = [parent for parent in self._children if parent not in waiting]
             if not absent:  # in a damaged timeline, parents may form a circle
                 absent = list(self._children)
             orphans = [item for parent in absent for item in self._children.pop(parent)]
-            yield from self._place(orphans)
+            yield from self._stacks(orphans)
         self._waiting = 0
 
-    def _place(self, roots: list[Slice]) -> Iterator[Step]:
-        """Gives each root a lane, in the order reported. Any other would depend on the batches."""
+    def _stacks(self, roots: list[Slice]) -> Iterator[Stack]:
+        """In the order reported. Any other would make lanes depend on the batches."""
         for root in sorted(roots, key=attrgetter("turn")):
             unplaced = deque([root])
             while unplaced:
                 item = unplaced.popleft()
-                yield from self._descend(self._take_lane(item), item, unplaced)
+                yield Stack(item, list(self._descend(item, unplaced)))
 
-    def _descend(self, lane: Lane, root: Slice, misfits: deque[Slice]) -> Iterator[Step]:
+    def _descend(self, root: Slice, misfits: deque[Slice]) -> Iterator[Step]:
         """Draws a root and what fits inside it. The other children go to `misfits`."""
-        yield lane, root, True
-        stack = [(root, self._take_children(root))]
+        yield root, True
+        path = [(root, self._take_children(root))]
         drawn_until = root.start
-        while stack:
-            parent, children = stack[-1]
+        while path:
+            parent, children = path[-1]
             if not children:
-                stack.pop()
+                path.pop()
                 drawn_until = parent.end
-                yield lane, parent, False
+                yield parent, False
                 continue
             child = children.pop()
             fits = drawn_until <= child.start and child.end <= parent.end
             if fits and child.thread == root.thread:
-                stack.append((child, self._take_children(child)))
+                path.append((child, self._take_children(child)))
                 drawn_until = child.start
-                yield lane, child, True
+                yield child, True
             else:
                 misfits.append(child)
 
@@ -122,15 +136,59 @@ class Lanes:
         self._waiting -= len(children)
         return sorted(children, key=attrgetter("start", "end", "id"), reverse=True)
 
-    def _take_lane(self, root: Slice) -> Lane:
-        home = root.subject if isinstance(root.subject, Entity) else root.thread
-        busy_until = self._busy_until[home]
-        for number, until in enumerate(busy_until):
-            if until <= root.start:
-                busy_until[number] = root.end
-                return Lane(home, number)
-        busy_until.append(root.end)
-        return Lane(home, len(busy_until) - 1)
+
+class Lanes:
+    """Gives stacks their lanes. It outlives a runtime, so the next in its process can go on."""
+
+    def __init__(self, main_thread: int) -> None:
+        self._free: defaultdict[Home, FreeLanes] = defaultdict(FreeLanes)
+        self._threads: Threads[Stack] = Threads(main_thread)
+
+    @property
+    def held_slices(self) -> int:
+        return self._threads.held_slices
+
+    def place(self, stacks: Iterable[Stack]) -> Iterator[Placed]:
+        """Places stacks, or holds them back if their threads may have to share."""
+        for stack in stacks:
+            root = stack.root
+            if isinstance(root.subject, Entity):
+                yield self._take(root.subject, root.start, root.end), stack
+            elif self._threads.has_own_track(root.thread, root.start, root.end):
+                yield self._take(root.thread, root.start, root.end), stack
+            else:
+                slices = len(stack.steps) // 2
+                self._threads.hold(root.thread, root.start, root.end, stack, slices)
+                if self._threads.is_full:
+                    yield from self.release()
+
+    def release(self) -> Iterator[Placed]:
+        """Places all that was held back."""
+        sharing: list[list[Stack]] = []
+        for verdict in self._threads.judge():
+            if verdict.keeps_own_track:
+                for stack in verdict.work:
+                    root = stack.root
+                    yield self._take(root.thread, root.start, root.end), stack
+            else:
+                sharing += _rows(verdict.work)
+        # A row stays together, so that what one request did reads from left to right.
+        for row in sorted(sharing, key=lambda row: row[0].root.start):
+            lane = self._take(Shared.THREADS, row[0].root.start, row[-1].root.end)
+            for stack in row:
+                yield lane, stack
+
+    def _take(self, home: Home, start: int, end: int) -> Lane:
+        return Lane(home, self._free[home].take(start, end))
+
+
+def _rows(stacks: list[Stack]) -> Iterable[list[Stack]]:
+    """One thread's stacks, as they would lie on lanes of its own."""
+    free = FreeLanes()
+    rows = defaultdict(list)
+    for stack in stacks:
+        rows[free.take(stack.root.start, stack.root.end)].append(stack)
+    return rows.values()
 
 
 def _is_instant(subject: Subject) -> bool:

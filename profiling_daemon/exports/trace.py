@@ -25,13 +25,15 @@ from profiling_daemon.analysis.model import (
     ValueType,
 )
 from profiling_daemon.client.events import Sample
-from profiling_daemon.exports.lanes import Lanes, Step
+from profiling_daemon.exports.lanes import Placed, Shared, Slice, Stacker
 from profiling_daemon.exports.report_text import UNKNOWN
+from profiling_daemon.exports.threads import MAX_HELD_SLICES
 from profiling_daemon.exports.tracks import LaneSet, Tracks
 from protocol.extension import RuntimeInfo
 
 _PACKETS_PER_WRITE = 8192
-_LAYER_ARGUMENTS = ("backend", "type")
+_THREAD_ARGUMENT = "thread id"  # of a slice whose track does not tell it
+_OWN_ARGUMENTS = ("backend", "type", _THREAD_ARGUMENT)
 _AS_PERFETTO_READS_IT = str.maketrans(".[]", "___")  # it does this to an argument's name
 
 
@@ -79,7 +81,7 @@ def _arguments(attributes: Iterable[tuple[Attribute, int | str]]) -> dict[str, i
         name = attribute.name.translate(_AS_PERFETTO_READS_IT)
         if attribute.type in (ValueType.TIME, ValueType.MOMENT):
             name += " (ns)"
-        if name in _LAYER_ARGUMENTS:
+        if name in _OWN_ARGUMENTS:
             name += " (attribute)"
         if name in arguments:
             name = _numbered(name, arguments)
@@ -98,45 +100,62 @@ class _Writer:
         self._file = file
         self._trace = Trace()
         self._tracks = Tracks(self._describe_track)
-        self._runtimes: dict[int, tuple[LaneSet, Lanes]] = {}  # by id
+        self._runtimes: dict[int, tuple[LaneSet, Stacker]] = {}  # by id
         self._earliest = NONE
         self._undated: list[Loss] = []  # these are marked at the trace's start
 
     def add_runtime(self, runtime: RuntimeInfo) -> None:
         if runtime.id not in self._runtimes:
             lane_set = self._tracks.take_lane_set(runtime)
-            self._runtimes[runtime.id] = (lane_set, Lanes(lane_set.busy_until))
+            self._runtimes[runtime.id] = (lane_set, Stacker())
 
     def add_executions(self, batch: Executions) -> None:
-        lane_set, lanes = self._runtimes[batch.runtime.id]
-        self._draw(lane_set, lanes.add(batch))
+        lane_set, stacker = self._runtimes[batch.runtime.id]
+        self._draw(lane_set, lane_set.lanes.place(stacker.add(batch)))
+        if lane_set.lanes.held_slices:
+            self._limit_held_slices()
 
     def end_runtime(self, runtime: RuntimeInfo) -> None:
-        lane_set, lanes = self._runtimes.pop(runtime.id)
-        self._draw(lane_set, lanes.drain())
+        lane_set, stacker = self._runtimes.pop(runtime.id)
+        self._draw(lane_set, lane_set.lanes.place(stacker.drain()))
+        self._draw(lane_set, lane_set.lanes.release())
         lane_set.in_use = False
 
-    def _draw(self, lane_set: LaneSet, steps: Iterable[Step]) -> None:
+    def _limit_held_slices(self) -> None:
+        """Each runtime limits what it holds back, but there may be hundreds of runtimes."""
+        lane_sets = [lane_set for lane_set, _ in self._runtimes.values()]
+        while sum(each.lanes.held_slices for each in lane_sets) > 2 * MAX_HELD_SLICES:
+            fullest = max(lane_sets, key=lambda each: each.lanes.held_slices)
+            self._draw(fullest, fullest.lanes.release())
+
+    def _draw(self, lane_set: LaneSet, placed: Iterable[Placed]) -> None:
         captions: dict[Subject, _Caption] = {}
-        for lane, item, begins in steps:
+        for lane, stack in placed:
             track = self._tracks.of_lane(lane_set, lane)
-            if not begins:
-                self._event(item.end, track, TrackEvent.TYPE_SLICE_END)
-                continue
-            if item.subject not in captions:
-                captions[item.subject] = _caption(item.subject)
-            caption = captions[item.subject]
-            event = self._event(item.start, track, TrackEvent.TYPE_SLICE_BEGIN)
-            event.name = caption.name
-            event.categories.append(caption.category)
-            for name, text in caption.arguments:
-                event.debug_annotations.add(name=name, string_value=text)
-            if item.attributes:
-                for name, value in _arguments(item.attributes).items():
-                    if isinstance(value, str):
-                        event.debug_annotations.add(name=name, string_value=value)
-                    else:
-                        event.debug_annotations.add(name=name, int_value=value)
+            is_shared = isinstance(lane.home, Shared)
+            for item, begins in stack.steps:
+                if not begins:
+                    self._event(item.end, track, TrackEvent.TYPE_SLICE_END)
+                    continue
+                if item.subject not in captions:
+                    captions[item.subject] = _caption(item.subject)
+                event = self._begin(item, captions[item.subject], track)
+                if is_shared:
+                    event.debug_annotations.add(name=_THREAD_ARGUMENT, int_value=item.thread)
+
+    def _begin(self, item: Slice, caption: _Caption, track: int) -> Any:
+        event = self._event(item.start, track, TrackEvent.TYPE_SLICE_BEGIN)
+        event.name = caption.name
+        event.categories.append(caption.category)
+        for name, text in caption.arguments:
+            event.debug_annotations.add(name=name, string_value=text)
+        if item.attributes:
+            for name, value in _arguments(item.attributes).items():
+                if isinstance(value, str):
+                    event.debug_annotations.add(name=name, string_value=value)
+                else:
+                    event.debug_annotations.add(name=name, int_value=value)
+        return event
 
     def add_sample(self, sample: Sample) -> None:
         """Draws a level, or a rate from the start of its interval. A first delta has no rate."""

@@ -5,6 +5,7 @@ Each track is described in the trace when it is first needed, and events refer t
     process "radar"
       thread 7                      its first lane; `lanes.py` decides what goes on which
       thread 7 (overlapping, 1)
+      short-lived threads 1
       process: CPU time             a counter of its runtime
       Lost data
     host                            a category of the machine's counters
@@ -14,14 +15,13 @@ The later one then gets a stand-in id, and has the real one in its name.
 """
 
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 from profiling_daemon.analysis.model import Entity, process_of
 from profiling_daemon.client.events import Counter
-from profiling_daemon.exports.lanes import Home, Lane
+from profiling_daemon.exports.lanes import Lane, Lanes, Shared
 from profiling_daemon.exports.report_text import UNKNOWN
 from protocol.extension import RuntimeInfo
 
@@ -44,7 +44,7 @@ class LaneSet:
 
     process: _Process
     number: int  # 0 is the process's first
-    busy_until: defaultdict[Home, list[int]] = field(default_factory=lambda: defaultdict(list))
+    lanes: Lanes
     in_use: bool = False
 
 
@@ -64,7 +64,7 @@ class Tracks:
         """The first set of the runtime's process that is not in use, which may be a new one."""
         process = self._process(runtime)
         if all(lane_set.in_use for lane_set in process.lane_sets):
-            process.lane_sets.append(LaneSet(process, len(process.lane_sets)))
+            process.lane_sets.append(LaneSet(process, len(process.lane_sets), Lanes(runtime.pid)))
         free = next(lane_set for lane_set in process.lane_sets if not lane_set.in_use)
         free.in_use = True
         return free
@@ -134,6 +134,11 @@ class Tracks:
 
     def _add_lane(self, lane_set: LaneSet, lane: Lane) -> int:
         home = lane.home
+        if isinstance(home, Shared):
+            name = f"{home.value} {lane.number + 1}"
+            if lane_set.number:
+                name += f", runtime {lane_set.number + 1}"
+            return self._add(name=name, parent_uuid=self._of_process(lane_set.process))
         if isinstance(home, Entity):
             name = home.name or UNKNOWN
         elif lane_set.number:

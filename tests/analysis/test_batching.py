@@ -11,7 +11,6 @@ from collections import Counter, defaultdict
 import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
-from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
 import protocol as p
 from profiling_daemon.analysis.pipe.reader import PipeReader
@@ -25,6 +24,7 @@ from protocol.timeline import STATIC, pack_records
 from tests.peers import packets_of
 from tests.reports import networks
 from tests.scripts import Script, Span, daemon_stream, encoded
+from tests.traces import slices
 
 OPENING = p.encode(p.Metadata(42, "app")) + p.encode(p.TimelineDirectory())
 PAUSE = b"".join(pack_records([encoded(p.Label(STATIC | 1 << 50, "." * 4000))] * 70))  # longer than any span waits
@@ -57,29 +57,6 @@ def results(chunks, **options):
     write_perfetto(findings(chunks, **options), trace)
     rows = sorted(csv.DictReader(io.StringIO(table.getvalue().decode())), key=lambda row: list(row.values()))
     return document(Summary(findings(chunks, **options))), rows, slices(trace.getvalue())
-
-
-def slices(trace):
-    """(name, start, end, arguments, depth, track), checking that those of one track nest."""
-    tracks, stacks, clocks, found = {}, defaultdict(list), defaultdict(int), []
-    for packet in Trace.FromString(trace).packet:
-        described, event = packet.track_descriptor, packet.track_event
-        if packet.HasField("track_descriptor"):
-            tracks[described.uuid] = tracks.get(described.parent_uuid, ()), described.name, described.thread.tid
-        elif event.type == TrackEvent.TYPE_INSTANT:
-            found.append((event.name, packet.timestamp, packet.timestamp, (), 0, tracks[event.track_uuid]))
-        elif event.type != TrackEvent.TYPE_COUNTER:
-            assert packet.timestamp >= clocks[event.track_uuid]
-            clocks[event.track_uuid] = packet.timestamp
-            stack = stacks[event.track_uuid]
-            if event.type == TrackEvent.TYPE_SLICE_BEGIN:
-                arguments = sorted((a.name, a.string_value or a.int_value) for a in event.debug_annotations)
-                stack.append((event.name, packet.timestamp, tuple(arguments)))
-            else:
-                name, start, arguments = stack.pop()
-                found.append((name, start, packet.timestamp, arguments, len(stack), tracks[event.track_uuid]))
-    assert not any(stacks.values())
-    return Counter(found)
 
 
 @st.composite
