@@ -222,6 +222,23 @@ class AllNotes(ExtensionPacket):
     notes: tuple[RuntimeNote, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Machine(ExtensionPacket):
+    """The machine that the daemon runs on. What is not known is empty, or 0."""
+
+    host: str
+    cpu: str
+    cores: int
+    kernel: str
+
+
+@dataclass(frozen=True, slots=True)
+class CommandLine(ExtensionPacket):
+    """The command that a capture is of. It may hold secrets, so it is in the file alone."""
+
+    text: str
+
+
 def _unpack_uids(data: bytes) -> tuple[int, ...]:
     if len(data) % 2:
         raise PeerError("it ends inside a counter's id")
@@ -296,6 +313,8 @@ def _schemas() -> dict[int, Typed]:
         74: (Flushed, {"complete": cs.Flag}),
         75: (CountedSince, {"since_ns": f.u64, "uids": uids}),
         76: (AllNotes, {"notes": notes}),
+        77: (Machine, {"host": f.string, "cpu": f.string, "cores": f.u32, "kernel": f.string}),
+        78: (CommandLine, {"text": f.string}),
     }
     return {
         FAMILY << 26 | number << 16: Typed(kind, cs.Struct(**fields))

@@ -305,12 +305,24 @@ class RuntimeEnd:
     notes: tuple[Note, ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What was measured, and on which machine. What is not known is None. The last one holds."""
+
+    host: str | None = None
+    cpu: str | None = None
+    cores: int | None = None
+    kernel: str | None = None
+    command: str | None = None  # quoted as for a shell
+
+
 # All that a reader yields. A runtime's `RuntimeInfo` comes before anything else about it.
 Finding = (
     Executions
     | Loss
     | Outage
     | RuntimeEnd
+    | Origin
     | Sample
     | RuntimeInfo
     | RuntimeLeft

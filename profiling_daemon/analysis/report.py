@@ -1,5 +1,6 @@
 """The report as a document: what `report --json` prints, and its other forms are drawn from."""
 
+import dataclasses
 import datetime
 import math
 from collections.abc import Callable
@@ -48,6 +49,7 @@ def document(summary: Summary) -> Document:
         "complete": not summary.losses,
         "started": _started(summary),
         "duration_ns": duration_ns,
+        "origin": dataclasses.asdict(summary.origin),
         "losses": [_loss(loss, summary) for loss in summary.losses.values()],
         "notes": _notes(summary),
         "runtimes": [_runtime(runtime, summary) for runtime in summary.runtimes.values()],

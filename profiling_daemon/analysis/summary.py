@@ -25,6 +25,7 @@ from profiling_daemon.analysis.model import (
     Layer,
     Loss,
     Network,
+    Origin,
     Outage,
     RuntimeEnd,
     Subject,
@@ -182,6 +183,7 @@ class Summary:
         self.counters: dict[Counter, CounterSummary] = {}
         self.losses: dict[_LossKey, LossSummary] = {}
         self.refusals: dict[Refusal, None] = {}  # a set that keeps its order
+        self.origin = Origin()
         self.clock: Clock | None = None
         self.replay: ReplayEnd | None = None
         self.start_ns: int | None = None
@@ -216,6 +218,8 @@ class Summary:
                 self._extend(finding.monotonic_ns, finding.monotonic_ns)
             case Refusal() if finding.reason:
                 self.refusals[finding] = None
+            case Origin():
+                self.origin = finding
             case ReplayEnd():
                 self.replay = finding
 

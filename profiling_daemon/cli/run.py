@@ -46,6 +46,7 @@ class Request:
     force: bool
     timeline: bool
     adapters: bool
+    saves_command: bool
     address: Address | None
     tls: Path | None
 
@@ -122,6 +123,8 @@ async def _record(request: Request, inheritance: Inheritance, scratch: Path) -> 
     program = None
     try:
         async with recorder:
+            if request.saves_command:
+                recorder.save_command(request.command)
             await recorder.begin((), _PERIOD, activate=request.timeline)
             program = Program(request.command, inheritance, variables)
             await recorder.follow(program.ended, on_event, hurry=program.told_to_stop)

@@ -235,7 +235,7 @@ class DaemonConnection:
                 self._pending.popleft().answer.set_result(event)
             elif isinstance(event, x.Goodbye):
                 self._why_ended = event.reason
-            elif not isinstance(event, x.Clock):
+            elif not isinstance(event, x.Clock | x.Machine):
                 self._queue(event)
 
     def _queue(self, event: StreamEvent) -> None:

@@ -93,6 +93,8 @@ StreamEvent = (
     | x.Gap
     | x.Refusal
     | x.Clock
+    | x.Machine
+    | x.CommandLine
     | x.Status
     | x.ReplayEnd
     | x.Goodbye

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -12,10 +13,12 @@ from profiling_daemon.client.connection import DaemonConnection
 from profiling_daemon.client.events import StreamEvent
 from profiling_daemon.errors import CaptureError, DaemonUnavailableError
 from protocol import extension as x
+from protocol.codec import encode
 from protocol.packets import ActivateTimeline
 
 _FLUSH_SECONDS = 0.5  # what a recorder that is killed loses, at most
 _HURRIED_SECONDS = 3  # how long a recorder waits for the daemon's backlog, after a signal
+_LONGEST_COMMAND = 4096  # characters; a glob can make megabytes of arguments
 
 
 class Recorder:
@@ -42,6 +45,13 @@ class Recorder:
             elif self.writer.is_draft and not issubclass(error_type, CaptureError):
                 # After a `CaptureError` the draft stays, since the message says where it is.
                 self.writer.discard()
+
+    def save_command(self, command: Sequence[str]) -> None:
+        """Puts a command line into the file. The daemon, and so its other clients, never see it."""
+        text = shlex.join(command)
+        if len(text) > _LONGEST_COMMAND:
+            text = text[: _LONGEST_COMMAND - 1] + "…"
+        self.writer.write(encode(x.CommandLine(text)))
 
     async def begin(self, patterns: tuple[str, ...], period: float, activate: bool) -> None:
         """Subscribes to counters and timelines, and returns once the daemon has acted on that.

@@ -8,9 +8,9 @@ steps, and `Decoder.feed` takes both:
 
 The second step keeps what later packets depend on: the runtimes, the source and the counters.
 
-A daemon opens every connection with a greeting: its metadata, its clock, each runtime that is
-present, and last a counter directory. One stream holds several greetings if its reader had to
-reconnect. A runtime that a greeting leaves out has gone meanwhile, so it gets a `RuntimeLeft`.
+A daemon opens every connection with a greeting: its metadata, its clock, its machine, each runtime
+that is present, and last a counter directory. One stream holds several greetings if its reader had
+to reconnect. A runtime that a greeting leaves out has gone meanwhile, so it gets a `RuntimeLeft`.
 
 A runtime's own stream has no daemon in it. The decoder makes up the one `RuntimeInfo` from the
 metadata, so that both kinds of stream look alike to its callers.
@@ -136,6 +136,8 @@ class Decoder:
                 self._daemon_instance = packet.instance
                 events.append(packet)
             case x.Gap() | x.Refusal() | x.Status() | x.ReplayEnd() | x.Goodbye():
+                events.append(packet)
+            case x.Machine() | x.CommandLine():
                 events.append(packet)
             case Malformed():
                 place = f"at byte {placed.position} of the stream"

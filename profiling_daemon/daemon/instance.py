@@ -2,7 +2,8 @@
 
 import time
 
-from protocol.extension import Clock
+from profiling_daemon.daemon.machine import describe_machine, read_cpu_model
+from protocol.extension import Clock, Machine
 
 
 class Instance:
@@ -12,6 +13,7 @@ class Instance:
         self._id = time.time_ns() // 1000
         self._last_runtime_id = self._id
         self._started = time.monotonic()
+        self._cpu_model = read_cpu_model()
 
     @property
     def uptime_seconds(self) -> float:
@@ -20,6 +22,9 @@ class Instance:
     def clock(self) -> Clock:
         """Returns the time now, as a packet that also names this run."""
         return Clock(time.monotonic_ns(), time.time_ns(), self._id)
+
+    def machine(self) -> Machine:
+        return describe_machine(self._cpu_model)
 
     def new_runtime_id(self) -> int:
         self._last_runtime_id = max(self._last_runtime_id + 1, time.time_ns() // 1000)

@@ -6,12 +6,22 @@ and news of runtimes pass straight through.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from profiling_daemon.analysis.model import Culprit, Finding, Loss, process_of
+from profiling_daemon.analysis.model import Culprit, Finding, Loss, Origin, process_of
 from profiling_daemon.analysis.pipe.missing_guids import SharedNumbering
 from profiling_daemon.analysis.pipe.timeline import RuntimeTimeline
 from profiling_daemon.client.events import Damage, Sample, StreamEvent, TimelineData
-from protocol.extension import Clock, Gap, Refusal, ReplayEnd, RuntimeInfo, RuntimeLeft
+from protocol.extension import (
+    Clock,
+    CommandLine,
+    Gap,
+    Machine,
+    Refusal,
+    ReplayEnd,
+    RuntimeInfo,
+    RuntimeLeft,
+)
 from protocol.packets import TimelineDirectory
 
 BATCH_SIZE = 2 << 20
@@ -25,6 +35,7 @@ class PipeReader:
         self._timelines: dict[int, RuntimeTimeline] = {}  # by runtime
         self._collected_bytes = 0  # no less than the timelines hold together
         self._latest_ns = 0
+        self._origin = Origin()
 
     def read(self, events: Iterable[StreamEvent]) -> Iterator[Finding]:
         """Reads events up to the end of their stream."""
@@ -54,6 +65,15 @@ class PipeReader:
             case Clock():
                 self._latest_ns = event.monotonic_ns
                 yield event
+            case Machine(host, cpu, cores, kernel):
+                command = self._origin.command
+                self._origin = Origin(
+                    host or None, cpu or None, cores or None, kernel or None, command
+                )
+                yield self._origin
+            case CommandLine(text):
+                self._origin = replace(self._origin, command=text)
+                yield self._origin
             case Refusal() | ReplayEnd():
                 yield event
 

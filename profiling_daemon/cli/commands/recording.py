@@ -37,6 +37,13 @@ def run(
         bool,
         typer.Option("--no-adapters", help="Leave Python's frameworks, and PYTHONPATH, alone."),
     ] = False,
+    hide_command: Annotated[
+        bool,
+        typer.Option(
+            "--hide-command",
+            help="Keep the command line, with any secret in it, out of the capture.",
+        ),
+    ] = False,
     connect: Connect = None,
     tls: Tls = None,
 ) -> None:
@@ -67,7 +74,16 @@ def run(
     """
     from profiling_daemon.cli import run
 
-    request = run.Request(command, output, force, not no_timeline, not no_adapters, connect, tls)
+    request = run.Request(
+        command,
+        output,
+        force,
+        timeline=not no_timeline,
+        adapters=not no_adapters,
+        saves_command=not hide_command,
+        address=connect,
+        tls=tls,
+    )
     raise typer.Exit(run.run(request))
 
 

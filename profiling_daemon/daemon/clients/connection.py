@@ -302,6 +302,7 @@ class ClientConnection(asyncio.Protocol):
 
     def _greet(self) -> None:
         self.write(encode(self._surroundings.instance.clock()))
+        self.write(encode(self._surroundings.instance.machine()))
         for source in self._surroundings.runtimes.sources:
             if self.sees(source):
                 self.write(encode(source.info))
