@@ -49,6 +49,7 @@ class Network:
     id: str | None
     name: str | None = None
     order: int = 0  # ranks networks that nothing else tells apart
+    has_starts: bool = True  # see `has_starts`
 
     @property
     def kind(self) -> Kind:
@@ -73,6 +74,7 @@ class Layer:
     # The layer around its earliest execution. Following parents never leads in a circle.
     parent: "Layer | None" = field(default=None, repr=False)
     order: int = 0  # ranks layers that nothing else tells apart
+    has_starts: bool = True  # see `has_starts`
 
     @property
     def kind(self) -> Kind:
@@ -101,6 +103,14 @@ def network_of(subject: Subject) -> Network | None:
 def backend_of(subject: Subject) -> str | None:
     """The backend that ran a subject. Only a layer has one."""
     return subject.backend if isinstance(subject, Layer) else None
+
+
+def has_starts(subject: Subject) -> bool:
+    """Whether the source says when a subject's executions began.
+
+    If not, its reader lays them end to end. Their starts then give only their order.
+    """
+    return isinstance(subject, Entity) or subject.has_starts
 
 
 def is_launch_time(backend: str | None) -> bool:
@@ -283,6 +293,7 @@ class Topic(Enum):
     LATE_START = auto()  # no news if the runtime is older than the capture
     HIDDEN_LOSSES = auto()
     DROPPED_ATTRIBUTES = auto()
+    PROFILE = auto()  # what a JSON profile holds or lacks
 
 
 @dataclass(frozen=True, slots=True)

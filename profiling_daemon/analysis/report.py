@@ -151,7 +151,7 @@ def _network(summary: NetworkSummary, runtime: RuntimeSummary) -> Document:
     inferences = summary.inferences or Timings()
     latencies = inferences.durations
     rate = None
-    if summary.first and summary.last_start_ns:
+    if summary.first and summary.last_start_ns and summary.network.has_starts:
         mean_ns = latencies.total / latencies.count
         first_start_ns = summary.first.start_ns
         lost_time = runtime.lost_time

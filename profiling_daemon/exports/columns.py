@@ -24,6 +24,7 @@ from profiling_daemon.analysis.model import (
     Subject,
     ValueType,
     backend_of,
+    has_starts,
     network_of,
 )
 from profiling_daemon.client.events import Sample
@@ -132,12 +133,13 @@ def _parent_ids(rows: ExecutionRows) -> list[int | None]:
     return [None if parent == NONE else parent for parent in rows.take(rows.batch.parent)]
 
 
-def _starts(rows: ExecutionRows) -> list[int]:
-    return rows.take(rows.batch.start)
+def _starts(rows: ExecutionRows) -> list[int] | None:
+    return rows.take(rows.batch.start) if has_starts(rows.subject) else None
 
 
-def _unix_starts(rows: ExecutionRows) -> list[int | None]:
-    return list(map(rows.day.unix_ns, _starts(rows)))
+def _unix_starts(rows: ExecutionRows) -> list[int | None] | None:
+    starts = _starts(rows)
+    return None if starts is None else list(map(rows.day.unix_ns, starts))
 
 
 COLUMNS = (
