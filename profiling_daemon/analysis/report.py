@@ -192,7 +192,7 @@ def _heading(summary: NetworkSummary) -> str:
     named = [layer for layer in summary.layers if layer.name]
     if network.name or network.id is None or not named:
         return network.title
-    named.sort(key=lambda layer: (summary.layers[layer].first_start_ns or 0, layer.order))
+    named.sort(key=lambda layer: (summary.layers[layer].first_start_ns, layer.order))
     # Arm NN's first and last layers only copy the input and the output, in every network.
     inner = named[1:-1] or named
     ends = " to ".join(dict.fromkeys(layer.name or "" for layer in (inner[0], inner[-1])))

@@ -48,22 +48,17 @@ class Timings:
     own_ns: int = 0
     first_start_ns: int = NONE  # puts layers in the order in which they run
     measurements: dict[Attribute, Distribution] = field(default_factory=dict)
-    first_start_ns: int | None = None  # kept only for the layers of a network that has no name
     # Of a layer's executions, those in which other layers ran.
     count_with_layers: int = 0
     total_with_layers_ns: int = 0
 
-    def add_layer(self, layer: Layer, batch: Executions, part: slice) -> None:
+    def add_layer(self, batch: Executions, part: slice) -> None:
         """Keeps what only layers have."""
         has_children = batch.has_children[part]
         count = np.count_nonzero(has_children)
         if count:
             self.count_with_layers += int(count)
             self.total_with_layers_ns += exact_sum(batch.duration[part][has_children])
-        if not layer.network.name:
-            start_ns = int(batch.start[part].min())
-            if self.first_start_ns is None or start_ns < self.first_start_ns:
-                self.first_start_ns = start_ns
 
 
 class FirstInference(NamedTuple):
@@ -277,7 +272,7 @@ class Summary:
                 )
                 network.groups.add(batch, part, grouping.get(subject, []))
             elif isinstance(subject, Layer):
-                timings.add_layer(subject, batch, part)
+                timings.add_layer(batch, part)
         for column in batch.attributes:
             if column.attribute.measured and not isinstance(column.values, list):
                 measurements = runtime.timings(column.subject).measurements
