@@ -11,11 +11,11 @@ Other events are left out: loading, the executor's own, and the two fences that 
 each node. This module imports only the standard library, as the library and the analysis share it.
 """
 
-import bisect
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 EVENT_LIMIT = 1_000_000  # ONNX Runtime records no more, and says so only in its log
 
@@ -23,11 +23,14 @@ _RUN = "model_run"
 _NODE_SUFFIX = "_kernel_time"
 _PROVIDER_SUFFIX = "ExecutionProvider"
 
-_OPENING = '{"cat"'
+# The layout in which ONNX Runtime writes an event.
+EVENT_OPENING = '{"cat"'
+BEFORE_NAME = '"name" :"'
+AFTER_NAME = '","args" : {'
 _EVENT = re.compile(
     r'\{"cat" : "(?P<category>\w+)","pid" :-?\d+,"tid" :(?P<thread>-?\d+),'
     r'"dur" :(?P<duration>-?\d+),"ts" :(?P<start>-?\d+),"ph" : "X",'
-    r'"name" :"(?P<name>.*)","args" : \{',
+    rf"{re.escape(BEFORE_NAME)}(?P<name>.*){re.escape(AFTER_NAME)}",
     re.DOTALL,
 )
 _OPERATOR = re.compile(r'"op_name" : "([^"]*)"')
@@ -64,6 +67,9 @@ class Event:
         return self.provider.removesuffix(_PROVIDER_SUFFIX)
 
 
+_Event = TypeVar("_Event", bound=Event)
+
+
 @dataclass(frozen=True, slots=True)
 class Profile:
     """The runs of one session, in order, each with its tree of nodes."""
@@ -85,7 +91,7 @@ def read_events(lines: Iterable[str]) -> Iterator[Event]:
     """
     pending: list[str] = []  # a name with a line break makes an event of several lines
     for line in lines:
-        if line.startswith(_OPENING) and pending:
+        if line.startswith(EVENT_OPENING) and pending:
             yield _parse("".join(pending))
             pending.clear()
         if pending or line.strip() not in ("[", "]", ""):
@@ -97,8 +103,7 @@ def read_events(lines: Iterable[str]) -> Iterator[Event]:
 def nest(events: Iterable[Event]) -> Profile:
     """Puts each node in the node or the run around it. The events may come in any order.
 
-    A node belongs to what encloses it on its own thread. On a worker's thread of the parallel
-    executor, it belongs to the last run that began. A node without a run is left out.
+    A node without a run is left out.
     """
     event_count = 0
     kept = []
@@ -106,23 +111,48 @@ def nest(events: Iterable[Event]) -> Profile:
         event_count += 1
         if event.is_run or event.is_node:
             kept.append(event)
-    kept.sort(key=lambda event: (event.start_us, event.is_node, -event.end_us))
+    kept.sort(key=lambda event: nesting_rank(event.start_us, event.end_us, event.is_node))
     runs = [event for event in kept if event.is_run]
-    callers = {run.thread for run in runs}
+    for event, around in enclosures(kept, callers={run.thread for run in runs}):
+        if around:
+            around.nodes.append(event)
+    return Profile(runs, event_count)
 
-    open_by_thread: dict[int, list[Event]] = {}
-    for event in kept:
+
+def nesting_rank(start_us: Any, end_us: Any, is_node: Any) -> tuple[Any, ...]:
+    """Sorts an event before those inside it. It takes one event's fields, or NumPy columns of them.
+
+    Of two nodes that start together, one that took no time was over before the other began.
+    """
+    return start_us, is_node, end_us > start_us, -end_us
+
+
+def enclosures(
+    events: Iterable[_Event], callers: Container[int]
+) -> Iterator[tuple[_Event, _Event | None]]:
+    """Pairs runs and nodes, which come sorted by `nesting_rank`, with what is directly around them.
+
+    A node belongs to what encloses it on its own thread. `callers` are the threads that have runs,
+    and any other is a worker of the parallel executor. There, a node belongs to the last run that
+    began and is not over.
+    """
+    runs: list[_Event] = []
+    open_by_thread: dict[int, list[_Event]] = {}
+    for event in events:
+        while runs and not _encloses(runs[-1], event):
+            runs.pop()
         around = open_by_thread.setdefault(event.thread, [])
         while around and (event.is_run or not _encloses(around[-1], event)):
             around.pop()
         if around:
-            around[-1].nodes.append(event)
-        elif event.is_node and event.thread not in callers:
-            begun = bisect.bisect_right(runs, event.start_us, key=lambda run: run.start_us)
-            if begun and _encloses(runs[begun - 1], event):
-                runs[begun - 1].nodes.append(event)
+            yield event, around[-1]
+        elif runs and event.is_node and event.thread not in callers:
+            yield event, runs[-1]
+        else:
+            yield event, None
         around.append(event)
-    return Profile(runs, event_count)
+        if event.is_run:
+            runs.append(event)
 
 
 def _encloses(outer: Event, inner: Event) -> bool:
@@ -141,7 +171,7 @@ def _parse(text: str) -> Event:
     start_us = int(found["start"])
     return Event(
         category=found["category"],
-        name=_unescaped(found["name"]),
+        name=unescaped(found["name"]),
         thread=int(found["thread"]),
         start_us=start_us,
         end_us=start_us + max(0, int(found["duration"])),
@@ -150,7 +180,8 @@ def _parse(text: str) -> Event:
     )
 
 
-def _unescaped(name: str) -> str:
+def unescaped(name: str) -> str:
+    """A name as it stands between its quotes, whether or not its writer escaped it."""
     if "\\" not in name:
         return name
     try:

@@ -65,6 +65,9 @@ def why_empty(summary: Summary) -> str:
         return "Its inferences were asynchronous, so none could be timed."
     if any(runtime.end.records for runtime in summary.runtimes.values()):
         return "A timeline was on, but nothing finished in this capture."
+    topics = {note.topic for runtime in summary.runtimes.values() for note in runtime.end.notes}
+    if Topic.PROFILE in topics:
+        return "Its profile holds no timed inference."
     return NO_TIMELINE
 
 

@@ -12,6 +12,7 @@ Arm NN's own capture files are plain streams, and the same functions read them.
 """
 
 import contextlib
+import io
 import os
 import stat
 import struct
@@ -152,13 +153,31 @@ class CaptureWriter:
             raise CaptureError(message) from None
 
 
-def read_events(path: Path, progress: Progress = lambda _: None) -> Iterator[StreamEvent]:
-    """Yields what a capture says.
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[io.BufferedReader]:
+    """Opens a file to be read. An `OSError`, then or later, becomes a `CaptureError`."""
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise CaptureError(f"cannot read {path}: {error.strerror}") from None
+
+
+def may_be_capture(file: io.BufferedReader) -> bool:
+    """Whether the first word of a file fits either kind of capture. It is left unread."""
+    word = file.peek(_WORD.size)[: _WORD.size]
+    return _SIGNATURE.startswith(word) or not any(word)
+
+
+def read_events(
+    path: Path, progress: Progress = lambda _: None, file: BinaryIO | None = None
+) -> Iterator[StreamEvent]:
+    """Yields what a capture says. Pass `file` if it is open, since a pipe opens only once.
 
     Raises `CaptureError` for a file that is no capture. Damage further in is an event.
     """
     decoder = Decoder()
-    for item in read_packets(path, decoder, progress):
+    for item in read_packets(path, decoder, progress, file):
         if isinstance(item, Damage):
             yield item
         else:
@@ -167,14 +186,14 @@ def read_events(path: Path, progress: Progress = lambda _: None) -> Iterator[Str
 
 
 def read_packets(
-    path: Path, decoder: Decoder, progress: Progress = lambda _: None
+    path: Path, decoder: Decoder, progress: Progress = lambda _: None, file: BinaryIO | None = None
 ) -> Iterator[PlacedPacket | Damage]:
     """Yields a capture's packets. Nothing follows a `Damage`.
 
     Raises `CaptureError` if nothing in the file can be trusted.
     """
     try:
-        for chunk in read_stream(path, progress):
+        for chunk in read_stream(path, progress, file):
             if isinstance(chunk, Damage):
                 yield chunk
                 return
@@ -193,18 +212,17 @@ def _spoils_earlier_packets(error: PeerError) -> bool:
     return isinstance(error, UnsupportedError) and not isinstance(error, SequenceNumbersError)
 
 
-def read_stream(path: Path, progress: Progress = lambda _: None) -> Iterator[bytes | Damage]:
+def read_stream(
+    path: Path, progress: Progress = lambda _: None, file: BinaryIO | None = None
+) -> Iterator[bytes | Damage]:
     """Yields the PIPE stream in either kind of file. Nothing follows a `Damage`."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(_HEAD_SIZE)
-            if _is_plain_stream(head):
-                yield from _read_plain(file, head, progress)
-            else:
-                _check_head(path, head)
-                yield from _read_frames(file, progress)
-    except OSError as error:
-        raise CaptureError(f"cannot read {path}: {error.strerror}") from None
+    with contextlib.nullcontext(file) if file else opened(path) as source:
+        head = source.read(_HEAD_SIZE)
+        if _is_plain_stream(head):
+            yield from _read_plain(source, head, progress)
+        else:
+            _check_head(path, head)
+            yield from _read_frames(source, progress)
 
 
 def _is_plain_stream(head: bytes) -> bool:
