@@ -125,10 +125,14 @@ def _runtime(runtime: RuntimeSummary, summary: Summary) -> Document:
     last = max((network.last for network in networks if network.last), default=None)
     last_inference = None
     if last:
+        end_ns = summary.end_ns or 0
+        watched_until_ns = end_ns if runtime.watched_until_ns is None else runtime.watched_until_ns
+        silent_ns = max(min(watched_until_ns, end_ns) - last.end_ns, 0)
         last_inference = {
             "end_ns": last.end_ns,
             "duration_ns": last.duration_ns,
-            "age_ns": (summary.end_ns or 0) - last.end_ns,
+            "age_ns": end_ns - last.end_ns,
+            "silent_ns": silent_ns if summary.clock else None,
         }
     return {
         "pid": info.pid,

@@ -33,7 +33,7 @@ from profiling_daemon.analysis.model import (
 from profiling_daemon.analysis.shape_groups import INPUT_SHAPES, ShapeGroups
 from profiling_daemon.analysis.statistics import Distribution, Series, exact_sum
 from profiling_daemon.client.events import Counter, Sample
-from protocol.extension import Clock, Refusal, ReplayEnd, RuntimeInfo
+from protocol.extension import Clock, Refusal, ReplayEnd, RuntimeInfo, RuntimeLeft
 
 _MAX_LOSSES = 1000  # of distinct causes; damage names its place, so it could otherwise fill memory
 _MAX_PLOTTED_COUNTERS = 256
@@ -118,6 +118,7 @@ class RuntimeSummary:
     networks: dict[Network, NetworkSummary] = field(default_factory=dict)
     entities: dict[Entity, Timings] = field(default_factory=dict)
     untimed_inferences: int = 0
+    watched_until_ns: int | None = None  # roughly when it left, or its timeline went off
     lost_time: LostTime = field(default_factory=LostTime)
 
     def network(self, network: Network) -> NetworkSummary:
@@ -184,6 +185,7 @@ class Summary:
         self.start_ns: int | None = None
         self.end_ns: int | None = None
         self._greeted_ns = 0  # when the daemon greeted the recorder
+        self._sampled_ns = 0  # the latest sample's time
         self._has_baselines = False
         self._clock_count = 0
         for finding in findings:
@@ -199,6 +201,8 @@ class Summary:
                 self._add_executions(finding)
             case RuntimeInfo():
                 self._add_runtime(finding)
+            case RuntimeLeft() if finding.id in self.runtimes:
+                self._stop_watching(self.runtimes[finding.id])
             case RuntimeEnd():
                 self.runtimes[finding.runtime.id].end = finding
             case Loss():
@@ -220,7 +224,12 @@ class Summary:
 
     def _add_runtime(self, info: RuntimeInfo) -> None:
         if info.id in self.runtimes:
-            self.runtimes[info.id].info = info
+            runtime = self.runtimes[info.id]
+            if info.timeline:
+                runtime.watched_until_ns = None
+            elif runtime.info.timeline:
+                self._stop_watching(runtime)
+            runtime.info = info
             return
         # This decides for a capture that lacks `connected_ns`. The daemon greets with one clock and
         # the runtimes that it already has, and a second clock answers the recorder's request.
@@ -229,7 +238,12 @@ class Summary:
             info, RuntimeEnd(info), is_in_greeting, self.group_by
         )
 
+    def _stop_watching(self, runtime: RuntimeSummary) -> None:
+        if runtime.watched_until_ns is None:
+            runtime.watched_until_ns = self._sampled_ns
+
     def _add_sample(self, sample: Sample) -> None:
+        self._sampled_ns = max(self._sampled_ns, sample.timestamp_ns)
         summary = self.counters.get(sample.counter)
         if summary is None:
             series = Series() if len(self.counters) < _MAX_PLOTTED_COUNTERS else None

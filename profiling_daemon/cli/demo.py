@@ -8,7 +8,7 @@ from pathlib import Path
 
 from profiling_daemon.address import Address
 from profiling_daemon.analysis.report import document
-from profiling_daemon.cli import export, loop, report
+from profiling_daemon.cli import export, loop, report, report_view
 from profiling_daemon.cli.launch import open_or_start
 from profiling_daemon.cli.watch import Board, line_printer
 from profiling_daemon.client.capture import check_free
@@ -41,7 +41,7 @@ def demo(duration: float, output: Path | None, force: bool) -> None:
         recorder = Recorder(capture, force=True, address=clients, tls=None, scope=Scope())
         loop.run(_record(recorder, clients, runtimes, duration))
     print("\nWhere its time went:\n")
-    report.show(document(report.read(capture)), counters=False)
+    report_view.show(document(report.read(capture)), counters=False)
     sys.stdout.flush()
     export.export(capture, trace, "perfetto", force=True)
     print("For your own program: profiling-daemon run -- ./your_program")

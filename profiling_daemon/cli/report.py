@@ -3,96 +3,50 @@
 import json
 from pathlib import Path
 
-from rich.console import Console
-from rich.text import Text
-
 from profiling_daemon.analysis.report import Document, document, summarize
 from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.cli.output import created
-from profiling_daemon.cli.tables import cell, console, reading, table
+from profiling_daemon.cli.report_view import View, show
+from profiling_daemon.cli.tables import reading
 from profiling_daemon.cli.text import say
-from profiling_daemon.exports import report_text
-from profiling_daemon.exports.grid import Grid, Share
-
-_WIDE_TERMINAL = 100  # columns
-_LONG_BAR = 16
-_SHORT_BAR = 5
-_EIGHTHS = ("", "▏", "▎", "▍", "▌", "▋", "▊", "▉")
+from profiling_daemon.errors import ProfilingError
 
 
-def read(path: Path) -> Summary:
+def read(path: Path, group_by: str | None = None) -> Summary:
     """Adds a capture up, with a progress bar if it is large."""
     with reading(path) as progress:
-        return summarize(path, progress)
+        summary = summarize(path, progress, group_by=group_by)
+    if group_by is not None and group_by not in summary.attribute_names:
+        names = ", ".join(sorted(summary.attribute_names))
+        known = (
+            f"They have: {names}" if names else "They have none; `span.set(name=value)` adds one"
+        )
+        raise ProfilingError(f"no inference in {path} has the attribute {group_by!r}. {known}")
+    return summary
 
 
-def report(path: Path, as_json: bool, html: Path | None, force: bool) -> None:
+def report(
+    path: Path, as_json: bool, html: Path | None, force: bool, view: View | None = None
+) -> None:
+    view = view or View()
     if html:
         from profiling_daemon.exports.page import render
 
         with created(html, force, path) as file:
-            summary = read(path)
+            summary = read(path, view.group_by)
             file.write(render(summary, path.name).encode(errors="backslashreplace"))
         say(f"wrote {html}")
     else:
-        summary = read(path)
+        summary = read(path, view.group_by)
     result = document(summary)
     if as_json:
         print(json.dumps(result, indent=2))
     if as_json or html:
         warn_of_losses(result)
     else:
-        show(result)
+        show(result, view)
 
 
 def warn_of_losses(result: Document, prefix: str = "") -> None:
     for loss in result["losses"]:
         say(f"warning: {prefix}{loss['message']}")
-
-
-def show(result: Document, counters: bool = True) -> None:
-    out = console()
-    for runtime in result["runtimes"]:
-        heading = f"{runtime['process']} ({report_text.runtime_details(runtime, result)})"
-        out.print(cell(heading, "bold underline"))
-        line = report_text.runtime_line(runtime)
-        if line:
-            out.print(line)
-        out.line()
-        for network in runtime["networks"]:
-            title, *rest = report_text.network_lines(network)
-            out.print(cell(title, "bold"), *rest, sep="\n", end="\n\n")
-            _print(out, report_text.layers(network))
-            _print(out, report_text.measurements(network))
-        _print(out, report_text.entities(runtime))
-    if counters:
-        _print(out, report_text.counters(result))
-    for note in result["notes"]:
-        out.print(cell(note))
-    for loss in result["losses"]:
-        out.print(cell(f"LOST DATA: {loss['message']}", "bold red"))
-
-
-def _print(out: Console, grid: Grid) -> None:
-    if not grid.rows:
-        return
-    width = _bar_width(out)
-    rows = (
-        [share_bar(item, width) if isinstance(item, Share) else item for item in grid.cells(row)]
-        for row in grid.rows
-    )
-    out.print(table(grid.columns, rows))
-    out.line()
-
-
-def _bar_width(out: Console) -> int:
-    if out.options.ascii_only:
-        return 0
-    return _LONG_BAR if out.width >= _WIDE_TERMINAL else _SHORT_BAR
-
-
-def share_bar(share: Share, width: int) -> Text:
-    """A bar that fills `width` columns at 100%, followed by the percentage."""
-    full_blocks, eighths = divmod(round(share.fraction * width * 8), 8)
-    bar = "█" * full_blocks + _EIGHTHS[eighths]
-    return Text.assemble((bar.ljust(width), "blue"), f"{share!s:>6}")

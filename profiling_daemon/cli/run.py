@@ -165,7 +165,8 @@ def _conclude(request: Request, outcome: _Outcome) -> None:
 def _report(request: Request, outcome: _Outcome) -> None:
     from profiling_daemon.analysis.report import NO_TIMELINE, document
     from profiling_daemon.cli.blame import blame_timeline
-    from profiling_daemon.cli.report import read, show, warn_of_losses
+    from profiling_daemon.cli.report import read, warn_of_losses
+    from profiling_daemon.cli.report_view import show
 
     result = document(read(outcome.capture))
     if not result["runtimes"]:

@@ -1,6 +1,7 @@
 """Draws tables and progress bars. Rich's markup is off, so a name such as `[red]` stays text."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ from rich.text import Text
 from profiling_daemon.cli.text import printable
 from profiling_daemon.exports.grid import GridColumn
 
-_PIPED_WIDTH = 1000  # a file or a pipe gets whole lines
+_PIPED_WIDTH = 1000  # a file or a pipe gets whole lines, unless COLUMNS is set
 _LARGE_FILE_BYTES = 1 << 20  # a smaller file is read too quickly for a progress bar
 
 
@@ -24,11 +25,12 @@ class _Console(Console):
 
 
 def console() -> Console:
+    has_width = sys.stdout.isatty() or "COLUMNS" in os.environ
     return _Console(
         markup=False,
         emoji=False,
         highlight=False,
-        width=None if sys.stdout.isatty() else _PIPED_WIDTH,
+        width=None if has_width else _PIPED_WIDTH,
     )
 
 

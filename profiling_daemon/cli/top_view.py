@@ -7,7 +7,7 @@ from rich.text import Text
 
 from profiling_daemon.analysis.model import Network, backend_of, network_of
 from profiling_daemon.analysis.recent import NetworkFigures, RecentRuntime, SubjectFigures, Trend
-from profiling_daemon.cli.report import share_bar
+from profiling_daemon.cli.grids import share_bar
 from profiling_daemon.cli.tables import cell
 from profiling_daemon.exports.grid import Share
 from profiling_daemon.exports.report_text import BETWEEN_LAYERS, UNKNOWN

@@ -15,8 +15,39 @@ from profiling_daemon.cli.options import (
 from profiling_daemon.quantities import parse_percentage
 
 
+class Table(StrEnum):
+    LAYER = "layer"
+    TYPE = "type"
+    TREE = "tree"
+
+
+def _parse_rows(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"{text!r} is not a number of rows, such as 20, or 0 for all")
+    return int(text)
+
+
 def report(
     file: CaptureFile,
+    top: Annotated[
+        int | None,
+        typer.Option(
+            parser=checked(_parse_rows), metavar="N", help="Show N rows of each table; 0 for all."
+        ),
+    ] = None,
+    by: Annotated[
+        Table | None,
+        typer.Option(
+            help="Show one longer table: layers by self time, their types, or their tree."
+        ),
+    ] = None,
+    group_by: Annotated[
+        str | None,
+        typer.Option(metavar="ATTRIBUTE", help="Split latency by an attribute of the inferences."),
+    ] = None,
+    counters: Annotated[
+        bool, typer.Option("--counters", help="Show the table of all counters.")
+    ] = False,
     json: Json = False,
     html: Annotated[
         Path | None, typer.Option(metavar="OUT", help="Write one self-contained page.")
@@ -24,9 +55,9 @@ def report(
     force: Force = False,
 ) -> None:
     """Show where the time went, by layer."""
-    from profiling_daemon.cli import report
+    from profiling_daemon.cli import report, report_view
 
-    report.report(file, json, html, force)
+    report.report(file, json, html, force, report_view.View(top, by, group_by, counters))
 
 
 def diff(
