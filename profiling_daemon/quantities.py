@@ -30,6 +30,16 @@ def parse_duration(text: str) -> float:
     return _parse(text, _SECONDS, "a duration above zero, such as 10ms, 2s or 5m")
 
 
+def parse_offset(text: str) -> int:
+    """Reads a time since some start, such as `1.5s` or `0`, and returns nanoseconds."""
+    match = re.fullmatch(_QUANTITY, text.lower())
+    if match and match["unit"] in _SECONDS:
+        return round(float(match["number"]) * _SECONDS[match["unit"]] * 1e9)
+    if text.strip() == "0":
+        return 0
+    raise ValueError(f"{text!r} is not a time since the start, such as 500ms, 2s or 5m")
+
+
 def parse_size(text: str) -> int:
     """Reads a size such as `32MiB`, and returns bytes."""
     return round(_parse(text, _BYTES, "a size above zero, such as 512KiB or 32MiB"))

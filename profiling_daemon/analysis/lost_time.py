@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from profiling_daemon.analysis.model import Ints, Stretch
+from profiling_daemon.analysis.model import NONE, Ints, Stretch
 
 _MAX_STRETCHES = 1 << 20
 
@@ -39,6 +39,14 @@ class LostTime:
         steps = count - 1 - places
         seen_ns = last_start - first_start - lost_ns - places * mean_duration
         return steps * 1e9 / seen_ns if steps > 0 and seen_ns > 0 else None
+
+    def widen(self, start: int, end: int) -> Stretch:
+        """The time between two moments, with the whole of each lost stretch that touches it."""
+        if self._overflowed:
+            return -NONE, NONE
+        starts, ends = self._stretches.T
+        touches = (starts <= end) & (ends >= start)
+        return int(starts[touches].min(initial=start)), int(ends[touches].max(initial=end))
 
     def _within(self, start: int, end: int) -> tuple[int, int]:
         """The number and total length of the stretches between two times. Overlaps count once."""

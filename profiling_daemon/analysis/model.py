@@ -15,13 +15,14 @@ at a time passes a list to `Executions.from_list`.
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 
 import numpy as np
 from numpy.typing import NDArray
 
 from profiling_daemon.client.events import Counter, Sample
+from profiling_daemon.quantities import format_duration
 from protocol.extension import Clock, Refusal, ReplayEnd, RuntimeInfo, RuntimeLeft
 
 Ints = NDArray[np.int64]
@@ -156,6 +157,15 @@ class AttributeValues:
         values = self.values if isinstance(self.values, list) else self.values.tolist()
         return zip(self.index.tolist(), values, strict=True)
 
+    def moved(self, new_index: Ints) -> "AttributeValues":
+        """The values in another batch. `new_index` gives each execution's place there, or NONE."""
+        index = new_index[self.index]
+        keep = index != NONE
+        if isinstance(self.values, list):
+            texts = list(itertools.compress(self.values, keep))
+            return replace(self, index=index[keep], values=texts)
+        return replace(self, index=index[keep], values=self.values[keep])
+
 
 @dataclass(frozen=True, slots=True)
 class SingleExecution:
@@ -199,6 +209,29 @@ class Executions:
     def between_layers(self, part: slice) -> Ints:
         """The own times of a network's inferences, leaving out those that came without layers."""
         return self.own[part][self.has_children[part]]
+
+    def only(self, keep: NDArray[np.bool_]) -> "Executions":
+        """The batch with just some of its executions."""
+        if keep.all():
+            return self
+        kept_before = np.append(0, np.cumsum(keep))
+        bounds = kept_before[self.bounds]
+        new_index = np.where(keep, kept_before[:-1], NONE)
+        attributes = [column.moved(new_index) for column in self.attributes]
+        return Executions(
+            self.runtime,
+            subjects=list(itertools.compress(self.subjects, np.diff(bounds))),
+            bounds=np.unique(bounds).tolist(),
+            id=self.id[keep],
+            parent=self.parent[keep],
+            thread=self.thread[keep],
+            start=self.start[keep],
+            duration=self.duration[keep],
+            own=self.own[keep],
+            has_children=self.has_children[keep],
+            turn=self.turn[keep],
+            attributes=[column for column in attributes if len(column.index)],
+        )
 
     @classmethod
     def from_list(
@@ -267,6 +300,26 @@ class Loss:
     records: int = 0
     spans: int = 0
     untimed: bool = False  # the runtime runs inferences that it neither times nor counts
+    sizes: list[int] | None = None  # how the amounts divide among the places, if not equally
+    dated: bool = True  # False if `times` says only when it was noticed
+
+    def only(self, keep: Sequence[bool]) -> "Loss":
+        """The loss in just some of its places."""
+        sizes = self.sizes or [1] * len(self.times)
+        kept_sizes = list(itertools.compress(sizes, keep))
+
+        def part_of(amount: int) -> int:
+            return amount * sum(kept_sizes) // sum(sizes) if amount else 0
+
+        return replace(
+            self,
+            times=list(itertools.compress(self.times, keep)),
+            bytes=part_of(self.bytes),
+            packets=part_of(self.packets),
+            records=part_of(self.records),
+            spans=part_of(self.spans),
+            sizes=kept_sizes,
+        )
 
 
 # From the last event before a loss to the first after it, on the daemon's clock.
@@ -327,6 +380,45 @@ class Origin:
     command: str | None = None  # quoted as for a shell
 
 
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """The part of a capture that someone asks for. Raises `ValueError` if it makes no sense."""
+
+    skip: int = 0  # how many of each network's first inferences to leave out
+    from_ns: int = 0  # counted from the capture's start
+    to_ns: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.skip < 0:
+            raise ValueError(f"cannot skip {self.skip} inferences")
+        if self.from_ns < 0:
+            raise ValueError("`from` counts from the capture's start, and cannot be negative")
+        if self.to_ns is not None and self.to_ns <= self.from_ns:
+            raise ValueError(
+                f"`to` ({format_duration(self.to_ns)}) must be after `from` "
+                f"({format_duration(self.from_ns)}). Both count from the capture's start"
+            )
+
+    @property
+    def is_stretch(self) -> bool:
+        return bool(self.from_ns) or self.to_ns is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Selected:
+    """Ends findings that a selection has filtered, and says what it left out."""
+
+    selection: Selection
+    capture_start_ns: int
+    start_ns: int  # of the stretch, which lies within the capture
+    end_ns: int  # an inference that began before it may end after it
+    inferences: int
+    inferences_left_out: int
+    losses_left_out: int  # places
+    first_left_out: Mapping[Network, int]  # when the earliest that was left out began
+    counted_before: Mapping[Counter, float]  # by each delta counter, before the stretch
+
+
 # All that a reader yields. A runtime's `RuntimeInfo` comes before anything else about it.
 Finding = (
     Executions
@@ -334,6 +426,7 @@ Finding = (
     | Outage
     | RuntimeEnd
     | Origin
+    | Selected
     | Sample
     | RuntimeInfo
     | RuntimeLeft

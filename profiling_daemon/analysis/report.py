@@ -9,8 +9,17 @@ from typing import Any, TypeVar
 
 from profiling_daemon.analysis.counter_summary import CounterSummary
 from profiling_daemon.analysis.groups import Group
-from profiling_daemon.analysis.model import Culprit, Entity, Layer, Topic, ValueType, backend_of
-from profiling_daemon.analysis.reading import read_file
+from profiling_daemon.analysis.model import (
+    Culprit,
+    Entity,
+    Layer,
+    Selected,
+    Selection,
+    Topic,
+    ValueType,
+    backend_of,
+)
+from profiling_daemon.analysis.selection import describe, read_selected
 from profiling_daemon.analysis.shape_groups import INPUT_SHAPES
 from profiling_daemon.analysis.statistics import Distribution
 from profiling_daemon.analysis.summary import (
@@ -34,10 +43,14 @@ _PERCENTILES = {"min_ns": 0, "p50_ns": 50, "p99_ns": 99, "max_ns": 100}
 
 
 def summarize(
-    path: Path, progress: Progress = lambda _: None, *, group_by: str | None = None
+    path: Path,
+    progress: Progress = lambda _: None,
+    *,
+    group_by: str | None = None,
+    selection: Selection | None = None,
 ) -> Summary:
     """Reads a capture and adds it up."""
-    return Summary(read_file(path, progress), group_by)
+    return Summary(read_selected(path, selection, progress), group_by)
 
 
 def document(summary: Summary) -> Document:
@@ -50,6 +63,7 @@ def document(summary: Summary) -> Document:
         "started": _started(summary),
         "duration_ns": duration_ns,
         "origin": dataclasses.asdict(summary.origin),
+        "selection": _selection(summary.selected) if summary.selected else None,
         "losses": [_loss(loss, summary) for loss in summary.losses.values()],
         "notes": _notes(summary),
         "runtimes": [_runtime(runtime, summary) for runtime in summary.runtimes.values()],
@@ -59,6 +73,8 @@ def document(summary: Summary) -> Document:
 
 def why_empty(summary: Summary) -> str:
     """Explains a capture in which no inference finished."""
+    if summary.selected and summary.selected.inferences_left_out:
+        return "The selection leaves out every inference. Skip fewer, or take another stretch."
     if any(loss.culprit is Culprit.FILE for loss in summary.losses.values()):
         return "No inference comes before the damage in this file."
     if any(runtime.untimed_inferences for runtime in summary.runtimes.values()):
@@ -69,6 +85,18 @@ def why_empty(summary: Summary) -> str:
     if Topic.PROFILE in topics:
         return "Its profile holds no timed inference."
     return NO_TIMELINE
+
+
+def _selection(selected: Selected) -> Document:
+    return {
+        "skip": selected.selection.skip,
+        "from_ns": selected.start_ns - selected.capture_start_ns,
+        "to_ns": selected.end_ns - selected.capture_start_ns,
+        "inferences": selected.inferences,
+        "inferences_left_out": selected.inferences_left_out,
+        "losses_left_out": selected.losses_left_out,
+        "message": describe(selected),
+    }
 
 
 def _started(summary: Summary) -> str | None:
@@ -131,7 +159,7 @@ def _runtime(runtime: RuntimeSummary, summary: Summary) -> Document:
         last_inference = {
             "end_ns": last.end_ns,
             "duration_ns": last.duration_ns,
-            "age_ns": end_ns - last.end_ns,
+            "age_ns": max(end_ns - last.end_ns, 0),  # it may outlast a selected stretch
             "silent_ns": silent_ns if summary.clock else None,
         }
     return {
@@ -180,6 +208,7 @@ def _network(summary: NetworkSummary, runtime: RuntimeSummary) -> Document:
         "inferences": {
             **_figures(latencies),
             "first_ns": summary.first.duration_ns if summary.first else None,
+            "first_is_cold": summary.first_is_cold,
             "steady": _figures(summary.steady),
             "rate_per_s": rate,
             "measurements": _measurements(inferences),
@@ -303,7 +332,8 @@ def _amounts(loss: LossSummary, summary: Summary) -> list[str]:
     if loss.records and loss.runtime:
         amounts.append(plural(loss.records, "record"))
         end = summary.runtimes[loss.runtime.id].end
-        if not end.shares_losses:
+        is_of_stretch = summary.selected and summary.selected.selection.is_stretch
+        if not end.shares_losses and not is_of_stretch:
             amounts.append(f"{loss.records / (loss.records + end.records):.2%} of its timeline")
     if loss.places > 1 and loss.culprit is not Culprit.FILE:
         amounts.append(f"in {loss.places:,} places")
@@ -311,7 +341,8 @@ def _amounts(loss: LossSummary, summary: Summary) -> list[str]:
 
 
 def _notes(summary: Summary) -> list[str]:
-    notes = [f"{refusal.backend}: {refusal.reason}." for refusal in summary.refusals]
+    notes = [describe(summary.selected)] if summary.selected else []
+    notes += [f"{refusal.backend}: {refusal.reason}." for refusal in summary.refusals]
     for runtime in summary.runtimes.values():
         notes += [f"{runtime.info.name}: {note.text}" for note in runtime.info.notes]
         for note in runtime.end.notes:

@@ -28,6 +28,7 @@ from profiling_daemon.analysis.model import (
     Origin,
     Outage,
     RuntimeEnd,
+    Selected,
     Subject,
 )
 from profiling_daemon.analysis.shape_groups import INPUT_SHAPES, ShapeGroups
@@ -81,7 +82,10 @@ class NetworkSummary:
     between_layers: Distribution = field(default_factory=Distribution)
     over_time: Series = field(default_factory=Series)  # of latency
     first: FirstInference | None = None
-    steady: Distribution = field(default_factory=Distribution)  # every latency but the first
+    # Whether `first` is the first that the network ever ran, as far as the capture tells. It is not
+    # if the capture joined a running program, or if a selection left an earlier one out.
+    first_is_cold: bool = False
+    steady: Distribution = field(default_factory=Distribution)  # every latency but a cold first
     last: LastInference | None = None
     last_start_ns: int | None = None
 
@@ -180,6 +184,7 @@ class Summary:
         self.losses: dict[_LossKey, LossSummary] = {}
         self.refusals: dict[Refusal, None] = {}  # a set that keeps its order
         self.origin = Origin()
+        self.selected: Selected | None = None
         self.clock: Clock | None = None
         self.replay: ReplayEnd | None = None
         self.start_ns: int | None = None
@@ -191,6 +196,9 @@ class Summary:
         for finding in findings:
             self._add(finding)
         self._settle_beginning()
+        self._settle_first_inferences()
+        if self.selected:
+            self._narrow(self.selected)
         self._sort()
 
     def _add(self, finding: Finding) -> None:
@@ -219,6 +227,8 @@ class Summary:
                 self.refusals[finding] = None
             case Origin():
                 self.origin = finding
+            case Selected():
+                self.selected = finding
             case ReplayEnd():
                 self.replay = finding
 
@@ -323,6 +333,25 @@ class Summary:
             summary.close(Beginning(began_ns, self._has_baselines, is_older))
             if summary.extent and (self._has_baselines or self.replay):
                 self._extend(*summary.extent)
+
+    def _settle_first_inferences(self) -> None:
+        """Decides which are cold. One that is not counts as steady."""
+        left_out = self.selected.first_left_out if self.selected else {}
+        for runtime in self.runtimes.values():
+            for network, summary in runtime.networks.items():
+                if summary.first is None:
+                    continue
+                is_earliest = summary.first.start_ns < left_out.get(network, NONE)
+                summary.first_is_cold = is_earliest and not runtime.older_than_capture
+                if not summary.first_is_cold:
+                    summary.steady.add(np.array([summary.first.duration_ns]))
+
+    def _narrow(self, selected: Selected) -> None:
+        """Makes the selected stretch the time that is covered."""
+        self.start_ns = selected.start_ns
+        self.end_ns = selected.end_ns
+        for counter, summary in self.counters.items():
+            summary.earlier += selected.counted_before.get(counter, 0)
 
     def _sort(self) -> None:
         """Gives networks and losses an order that batches do not affect."""

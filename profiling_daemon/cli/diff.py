@@ -7,8 +7,9 @@ from pathlib import Path
 from rich.text import Text
 
 from profiling_daemon.analysis.compare import FEWEST_EXECUTIONS, compare
-from profiling_daemon.analysis.model import is_launch_time
+from profiling_daemon.analysis.model import Selection, is_launch_time
 from profiling_daemon.analysis.report import Document, document, why_empty
+from profiling_daemon.analysis.selection import describe
 from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.cli.report import read, warn_of_losses
 from profiling_daemon.cli.tables import cell, console, table
@@ -35,8 +36,8 @@ _VERDICTS = {
 }
 
 
-def diff(old: Path, new: Path, threshold: float | None, as_json: bool) -> int:
-    result = compare(_read_inferences(old), _read_inferences(new), threshold)
+def diff(old: Path, new: Path, threshold: float | None, as_json: bool, selection: Selection) -> int:
+    result = compare(_read_inferences(old, selection), _read_inferences(new, selection), threshold)
     if as_json:
         print(json.dumps(result, indent=2))
     else:
@@ -51,8 +52,10 @@ def diff(old: Path, new: Path, threshold: float | None, as_json: bool) -> int:
     return REGRESSION if result["regression"] else 0
 
 
-def _read_inferences(path: Path) -> Summary:
-    summary = read(path)
+def _read_inferences(path: Path, selection: Selection) -> Summary:
+    summary = read(path, selection=selection)
+    if summary.selected:
+        say(f"{path}: {describe(summary.selected)}")
     warn_of_losses(document(summary), f"{path}: ")
     if not any(runtime.networks for runtime in summary.runtimes.values()):
         raise ProfilingError(f"{path} has no inferences to compare. {why_empty(summary)}")

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from profiling_daemon.analysis.model import Finding, Loss
-from profiling_daemon.analysis.reading import read_file
+from profiling_daemon.analysis.model import Finding, Loss, Selected, Selection
+from profiling_daemon.analysis.selection import describe, read_selected
 from profiling_daemon.cli.output import created
 from profiling_daemon.cli.tables import reading
 from profiling_daemon.cli.text import say
@@ -12,7 +12,9 @@ from profiling_daemon.cli.text import say
 _MAX_WARNINGS = 20
 
 
-def export(path: Path, output: Path, format: str, force: bool) -> None:
+def export(
+    path: Path, output: Path, format: str, force: bool, selection: Selection | None = None
+) -> None:
     if format == "perfetto":
         from profiling_daemon.exports.trace import write_perfetto as write
     elif format == "csv":
@@ -20,15 +22,20 @@ def export(path: Path, output: Path, format: str, force: bool) -> None:
     else:
         from profiling_daemon.exports.table import write_parquet as write
     causes: dict[str, None] = {}  # a set that keeps its order
+    selections: list[Selected] = []
 
-    def noting_losses(findings: Iterable[Finding]) -> Iterator[Finding]:
+    def noting(findings: Iterable[Finding]) -> Iterator[Finding]:
         for finding in findings:
             if isinstance(finding, Loss) and len(causes) <= _MAX_WARNINGS:
                 causes[finding.cause] = None
+            elif isinstance(finding, Selected):
+                selections.append(finding)
             yield finding
 
     with created(output, force, path) as file, reading(path) as progress:
-        write(noting_losses(read_file(path, progress)), file)
+        write(noting(read_selected(path, selection, progress)), file)
+    for selected in selections:
+        say(describe(selected))
     for cause in list(causes)[:_MAX_WARNINGS]:
         say(f"warning: {cause}")
     if len(causes) > _MAX_WARNINGS:

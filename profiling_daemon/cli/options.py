@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from profiling_daemon.address import CLIENT_VARIABLE, TLS_VARIABLE, Address
-from profiling_daemon.quantities import parse_duration
+from profiling_daemon.quantities import parse_duration, parse_offset
+
+if TYPE_CHECKING:
+    from profiling_daemon.analysis.model import Selection
 
 T = TypeVar("T")
 _SHORTEST_PERIOD_SECONDS = 1e-6
@@ -28,6 +31,19 @@ def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
 
 def duration_option(help: str) -> Any:
     return typer.Option(parser=checked(parse_duration), metavar="DURATION", help=help)
+
+
+def number_option(least: int, most: int | None, metavar: str, help: str) -> Any:
+    """A whole number within limits. Typer's own `min` and `max` put a formula into the help."""
+    limits = f"of {least} or more" if most is None else f"from {least} to {most}"
+
+    def parse(given: str | int) -> int:
+        text = str(given).strip()  # a default comes as a number
+        if text.isdecimal() and int(text) >= least and (most is None or int(text) <= most):
+            return int(text)
+        raise ValueError(f"{text!r} is not a whole number {limits}")
+
+    return typer.Option(parser=checked(parse), metavar=metavar, help=help)
 
 
 def address_option(*names: str, help: str, envvar: str | None = None) -> Any:
@@ -72,6 +88,35 @@ Force = Annotated[bool, typer.Option("--force", help="Overwrite the output if it
 CaptureFile = Annotated[
     Path, typer.Argument(metavar="FILE", help="A capture from `record`, `run` or Arm NN itself.")
 ]
+Skip = Annotated[
+    int | None, number_option(0, None, "N", "Leave out each network's first N inferences.")
+]
+From = Annotated[
+    int | None,
+    typer.Option(
+        "--from",
+        parser=checked(parse_offset),
+        metavar="DURATION",
+        help="Begin this long after the capture's start, such as 2s.",
+    ),
+]
+To = Annotated[
+    int | None,
+    typer.Option(
+        parser=checked(parse_offset),
+        metavar="DURATION",
+        help="End this long after the capture's start.",
+    ),
+]
+
+
+def selection_of(skip: int | None, from_ns: int | None, to_ns: int | None) -> "Selection":
+    from profiling_daemon.analysis.model import Selection
+
+    try:
+        return Selection(skip or 0, from_ns or 0, to_ns)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="'--to'") from None
 
 
 def as_typed(text: str) -> Any:

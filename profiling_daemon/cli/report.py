@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from profiling_daemon.analysis.model import Selection
 from profiling_daemon.analysis.report import Document, document, summarize
 from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.cli.output import created
@@ -12,10 +13,10 @@ from profiling_daemon.cli.text import say
 from profiling_daemon.errors import ProfilingError
 
 
-def read(path: Path, group_by: str | None = None) -> Summary:
+def read(path: Path, group_by: str | None = None, selection: Selection | None = None) -> Summary:
     """Adds a capture up, with a progress bar if it is large."""
     with reading(path) as progress:
-        summary = summarize(path, progress, group_by=group_by)
+        summary = summarize(path, progress, group_by=group_by, selection=selection)
     if group_by is not None and group_by not in summary.attribute_names:
         names = ", ".join(sorted(summary.attribute_names))
         known = (
@@ -26,18 +27,23 @@ def read(path: Path, group_by: str | None = None) -> Summary:
 
 
 def report(
-    path: Path, as_json: bool, html: Path | None, force: bool, view: View | None = None
+    path: Path,
+    as_json: bool,
+    html: Path | None,
+    force: bool,
+    view: View | None = None,
+    selection: Selection | None = None,
 ) -> None:
     view = view or View()
     if html:
         from profiling_daemon.exports.page import render
 
         with created(html, force, path) as file:
-            summary = read(path, view.group_by)
+            summary = read(path, view.group_by, selection)
             file.write(render(summary, path.name).encode(errors="backslashreplace"))
         say(f"wrote {html}")
     else:
-        summary = read(path, view.group_by)
+        summary = read(path, view.group_by, selection)
     result = document(summary)
     if as_json:
         print(json.dumps(result, indent=2))

@@ -111,7 +111,7 @@ def latency_lines(network: Document) -> list[str]:
     inferences = network["inferences"]
     if not inferences["count"]:
         return []
-    if inferences["count"] == 1 or not inferences.get("first_is_cold", True):
+    if inferences["count"] == 1 or not inferences["first_is_cold"]:
         return [f"Latency: {_latencies(inferences)}"]
     return [
         f"Latency after the first: {_latencies(inferences['steady'])}",

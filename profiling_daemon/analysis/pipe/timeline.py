@@ -145,7 +145,14 @@ class RuntimeTimeline:
             yield executions
         if assembler.backwards:
             times = [self.latest_ns]
-            yield Loss(Culprit.RUNTIME, _BACKWARDS, self.info, times, spans=assembler.backwards)
+            yield Loss(
+                Culprit.RUNTIME,
+                _BACKWARDS,
+                self.info,
+                times,
+                spans=assembler.backwards,
+                dated=False,
+            )
         yield RuntimeEnd(
             self.info,
             unfinished_inferences=assembler.unfinished_inferences,
@@ -214,8 +221,10 @@ class RuntimeTimeline:
         drops = data[data.attribute == self._declarations.word(Word.DROPPED_SPANS)]
         if len(drops):
             times = self._times_before(records, drops.at).tolist()
-            count = sum(drops.tail.tolist())
-            yield Loss(Culprit.RUNTIME, _DROPPED_SPANS, self.info, times, spans=count)
+            sizes = drops.tail.tolist()
+            yield Loss(
+                Culprit.RUNTIME, _DROPPED_SPANS, self.info, times, spans=sum(sizes), sizes=sizes
+            )
         yield from self._outages_around(records, drops.at)
         if len(events):
             self.latest_ns = int(events.timestamp[-1] + offset_ns)
@@ -249,7 +258,8 @@ class RuntimeTimeline:
         if self.producer.is_armnn:
             cause += _OR_ARMNN_THREW
         times = holes.until_ns.tolist()
-        yield Loss(Culprit.RUNTIME, cause, self.info, times, records=sum(holes.size.tolist()))
+        sizes = holes.size.tolist()
+        yield Loss(Culprit.RUNTIME, cause, self.info, times, records=sum(sizes), sizes=sizes)
         yield Outage(self.info, _stretches(holes.since_ns, holes.until_ns))
 
 

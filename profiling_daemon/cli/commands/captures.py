@@ -9,8 +9,12 @@ import typer
 from profiling_daemon.cli.options import (
     CaptureFile,
     Force,
+    From,
     Json,
+    Skip,
+    To,
     checked,
+    selection_of,
 )
 from profiling_daemon.quantities import parse_percentage
 
@@ -52,12 +56,16 @@ def report(
     html: Annotated[
         Path | None, typer.Option(metavar="OUT", help="Write one self-contained page.")
     ] = None,
+    skip: Skip = None,
+    from_: From = None,
+    to: To = None,
     force: Force = False,
 ) -> None:
     """Show where the time went, by layer."""
     from profiling_daemon.cli import report, report_view
 
-    report.report(file, json, html, force, report_view.View(top, by, group_by, counters))
+    view = report_view.View(top, by, group_by, counters)
+    report.report(file, json, html, force, view, selection_of(skip, from_, to))
 
 
 def diff(
@@ -72,12 +80,15 @@ def diff(
             "and by more than the runs' own noise.",
         ),
     ] = None,
+    skip: Skip = None,
+    from_: From = None,
+    to: To = None,
     json: Json = False,
 ) -> None:
     """Compare two captures, layer by layer."""
     from profiling_daemon.cli import diff
 
-    raise typer.Exit(diff.diff(old, new, fail_over, json))
+    raise typer.Exit(diff.diff(old, new, fail_over, json, selection_of(skip, from_, to)))
 
 
 class Format(StrEnum):
@@ -100,6 +111,9 @@ def export(
             help="By default csv or parquet if OUT ends that way, and otherwise perfetto."
         ),
     ] = None,
+    skip: Skip = None,
+    from_: From = None,
+    to: To = None,
     force: Force = False,
 ) -> None:
     """Convert a capture for Perfetto, a spreadsheet or a query engine."""
@@ -112,7 +126,7 @@ def export(
     from profiling_daemon.cli import export
 
     by_suffix = _FORMAT_OF_SUFFIX.get(output.suffix.lower(), Format.PERFETTO)
-    export.export(file, output, format or by_suffix, force)
+    export.export(file, output, format or by_suffix, force, selection_of(skip, from_, to))
 
 
 def dump(file: CaptureFile) -> None:
