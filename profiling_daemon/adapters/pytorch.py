@@ -9,6 +9,7 @@ It stands aside wherever a call is no inference: while PyTorch traces or compile
 compiled code, and when a backward pass computes a checkpointed module again.
 """
 
+import itertools
 import sys
 from collections import UserDict
 from collections.abc import Iterable, Iterator
@@ -29,7 +30,7 @@ _CPU = "CPU"
 _UNTIMED = nullcontext()
 _EXHAUSTED = (RecursionError, MemoryError)  # the program's trouble, which its own call will meet
 _INPUT_DEPTH = 3  # of lists and dicts in which inputs are looked for
-_LONG_LIST = 64
+_LONG_LIST = 64  # a longer list or dict, such as a vocabulary, is read only if a tensor leads it
 # The modules of PyTorch that call a model in order to learn its graph.
 _TRACERS = (
     "torch._dynamo.convert_frame",
@@ -200,7 +201,7 @@ class PyTorchAdapter(Adapter):
         weights = module.__dict__.get("_parameters")
         with self._unobserved():
             for value in (*inputs, *weights.values()) if weights else inputs:
-                if isinstance(value, self._tensor):
+                if issubclass(type(value), self._tensor):
                     if not value.is_cpu:
                         backend = f"{value.device.type.upper()} launch"
                         break
@@ -239,14 +240,13 @@ class PyTorchAdapter(Adapter):
 
     def _tensors_in(self, values: Iterable[object], depth: int) -> Iterator[Any]:
         for value in values:
-            if isinstance(value, self._tensor):
+            if issubclass(type(value), self._tensor):
                 yield value
-            elif depth and isinstance(value, dict | UserDict):
-                plain = value if isinstance(value, dict) else value.data
-                yield from self._tensors_in(dict.values(plain), depth - 1)
-            elif depth and isinstance(value, list | tuple):
-                if len(value) <= _LONG_LIST or isinstance(value[0], self._tensor):
-                    yield from self._tensors_in(value, depth - 1)
+            elif depth:
+                items = _items(value)
+                first = tuple(itertools.islice(items, _LONG_LIST + 1))
+                if len(first) <= _LONG_LIST or issubclass(type(first[0]), self._tensor):
+                    yield from self._tensors_in((*first, *items), depth - 1)
 
     # Notes
 
@@ -267,6 +267,23 @@ class PyTorchAdapter(Adapter):
                     "network of its own: call model(x), not model.forward(x), to see layers.",
                 )
                 return
+
+
+def _items(value: Any) -> Iterator[object]:
+    """What a list, tuple or dict holds, without running any of the program's code.
+
+    Even `isinstance` would: it asks a proxy for its class, which may load its target, or raise.
+    """
+    if issubclass(type(value), UserDict):
+        value = value.data
+    kind = type(value)
+    if issubclass(kind, dict):
+        return iter(dict.values(value))
+    if issubclass(kind, list):
+        return list.__iter__(value)
+    if issubclass(kind, tuple):
+        return tuple.__iter__(value)
+    return iter(())
 
 
 def _stack() -> Iterator[FrameType]:

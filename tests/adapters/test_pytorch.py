@@ -162,7 +162,7 @@ def test_pytorch_behaves_as_before(uses):
 INFERENCES_OF_USES = {
     **dict.fromkeys(["Plain", "Miscalled", "Uninitialized", "Warner", "Softmax", "Recursive", "Profiled"], 1),
     **dict.fromkeys(["Whole", "InPlace", "Hooked", "Partly", "Broken"], 3),
-    **dict.fromkeys(["Ahead", "Traced", "Scripted", "Scripted #2", "Symbolic", "Dropped"], 1),
+    **dict.fromkeys(["Ahead", "Traced", "Scripted", "Scripted #2", "Symbolic", "Dropped", "Handed"], 1),
     **dict.fromkeys(["GraphModule", "GraphModule #2"], 1),  # the exported programs, when they are run
     **dict.fromkeys(["Copied", "Copied #2", "Copied #3", "Copied #4"], 1),
     **dict.fromkeys(["Failing", "Watched", "Transform"], 2),

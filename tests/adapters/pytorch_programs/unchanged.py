@@ -288,6 +288,34 @@ def tensor_modes():
 
 
 @observe
+def arguments():
+    """Looking for the inputs runs none of the program's code."""
+    touched = []
+
+    class Lazy:
+        @property
+        def __class__(self):
+            touched.append("class")
+            raise RuntimeError("outside of a request")
+
+    class Batch(list):
+        def __iter__(self):
+            touched.append("iter")
+            return super().__iter__()
+
+    class Ignorer(nn.Module):
+        def forward(self, *given):
+            return None
+
+    class Handed(nn.Module):
+        def forward(self, *given):
+            return Ignorer()(*given)
+
+    Handed()(Lazy(), Batch([torch.ones(1), Lazy()]), weakref.proxy(Lazy()))
+    return touched
+
+
+@observe
 def lifetimes():
     gc.disable()
     model = net("Dropped")
