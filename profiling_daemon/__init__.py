@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     )
     from profiling_daemon.runtime.onnx import OnnxKernelTimer
     from profiling_daemon.runtime.opencl import OpenClTimer
+    from profiling_daemon.runtime.postponed import Postponed
     from profiling_daemon.runtime.runtime import Runtime
     from profiling_daemon.runtime.spans import Span, Subject
     from profiling_daemon.service.context import (
@@ -64,6 +65,7 @@ __all__ = [
     "Measurement",
     "OnnxKernelTimer",
     "OpenClTimer",
+    "Postponed",
     "ProfilingError",
     "Reconnected",
     "Refusal",
@@ -97,6 +99,7 @@ _MODULES = {
     ".runtime.instruments": ("CpuTimer", "Instrument", "Measurement", "Unit", "WallClockTimer"),
     ".runtime.onnx": ("OnnxKernelTimer",),
     ".runtime.opencl": ("OpenClTimer",),
+    ".runtime.postponed": ("Postponed",),
     ".runtime.runtime": ("Runtime",),
     ".runtime.spans": ("Span", "Subject"),
     ".service.context": (

@@ -145,7 +145,7 @@ class Adapter:
         def wrap(original: Function) -> Function:
             def followed(*args: Any, **kwargs: Any) -> Any:
                 result = original(*args, **kwargs)
-                self._call(action, (result, *args), kwargs)
+                self.guarded(action, result, *args, **kwargs)
                 return result
 
             return followed
@@ -168,7 +168,7 @@ class Adapter:
         self._replacements.append(_Replacement(owner, name, original, wrapper))
         setattr(owner, name, wrapper)
 
-    def _call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def guarded(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         """Calls the adapter's own function, if it is on. A fault turns it off, and gives None."""
         result, fault = self._attempt(function, args, kwargs)
         if fault is not None:

@@ -81,7 +81,7 @@ def _shapes(value: Any) -> Iterator[Shape]:
             yield value.shape()
     elif hasattr(value, "shape"):
         yield value.shape
-    elif isinstance(value, list) and value and getattr(value[0], "ndim", 0):
+    elif isinstance(value, list) and value and getattr(value[0], "ndim", 0) > 0:
         for array in value:
             yield array.shape
     elif isinstance(value, list):

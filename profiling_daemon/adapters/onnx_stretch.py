@@ -23,12 +23,12 @@ from typing import Any
 
 from profiling_daemon.adapters.networks import Network
 from profiling_daemon.adapters.onnx_file import ProfileFile
+from profiling_daemon.adapters.onnx_notes import Coverage
 from profiling_daemon.onnx_profile import Event, nest, read_events
 from profiling_daemon.runtime.execution import Execution
 from profiling_daemon.runtime.native import select, thread
 from profiling_daemon.runtime.onnx import layers_of, profile_origin_ns
 from profiling_daemon.runtime.postponed import Postponed
-from profiling_daemon.runtime.runtime import Runtime
 from profiling_daemon.runtime.signals import block_signals
 
 BACKEND = "ONNX Runtime"  # these two describe a run inside one of the program's spans
@@ -76,35 +76,36 @@ class Stretch:
     """One session's profile. Every run of the session goes between `enter` and `leave`.
 
     `session` is ONNX Runtime's native one, and is not kept alive. `run_events` is the most events
-    of a run, if that is known. `tell` gets a sentence on what became of the nodes.
+    of a run, if that is known. `coverage` learns what became of the nodes.
     """
 
     def __init__(
         self,
-        runtime: Runtime,
         session: Any,
         file: ProfileFile,
         run_events: int | None,
-        tell: Callable[[str], None],
+        coverage: Coverage,
         fail: Callable[[Exception], None],
     ) -> None:
         self.ended = False
-        self._runtime = runtime
+        self.ended_in_parent = False
         self._session = weakref.ref(session)
         self._origin_ns = profile_origin_ns(session.get_profiling_start_time_ns)
         self._file = file
         self._run_events = run_events
-        self._tell = tell
+        self._coverage = coverage
         self._fail = fail
         self._events = 0  # an estimate from above, until the profile has been read
         self._is_delivered = False
+        self._is_abandoned = False
+        self._deadline_ns = 0
         self._start_afresh()
         _references.add(weakref.ref(self, _references.discard))
 
     @property
     def is_over(self) -> bool:
         """Whether runs need no longer `enter`."""
-        return self.ended or self._is_delivered
+        return self.ended or self._is_abandoned
 
     def enter(self, is_queued: bool = False) -> bool:
         """Admits a run, and says whether it will be profiled. If so, `leave` must follow.
@@ -117,7 +118,7 @@ class Stretch:
                 if (is_queued and self._running) or not self._has_room():
                     self._close()
                 self._end_if_due()
-                if not self._is_watched and not self._is_delivered:
+                if not self._is_watched and not self._is_abandoned:
                     self._watch()
                 if self.is_over:
                     return False
@@ -143,13 +144,23 @@ class Stretch:
                 return
             self._runs.append(run)
             if len(self._runs) == 1:
-                self._tell(
-                    "its first inferences are kept back for a few seconds, until their nodes can "
-                    "be taken. If this note stays, the program was killed and they are lost"
-                )
+                self._coverage.keep_back()
 
-    def finish(self) -> None:
-        """Ends the stretch now, and records its runs. If one is still running, without nodes."""
+    def hurry(self) -> None:
+        """Records its runs now. If one is still running, without nodes. It never raises."""
+        try:
+            self._finish()
+        except Exception as error:
+            self._fail(error)
+
+    def abandon(self) -> None:
+        """Like `hurry`, for when runs will no longer `enter`. No later moment is safe to end it."""
+        try:
+            self._finish()
+        finally:
+            self._is_abandoned = True
+
+    def _finish(self) -> None:
         give_up_ns = monotonic_ns() + _EXIT_PATIENCE_NS
         while not self.is_over and monotonic_ns() < give_up_ns:
             with self._lock:
@@ -191,20 +202,13 @@ class Stretch:
         session = self._session()
         if session is None:  # it wrote its profile as it went
             self.ended = True
-        elif self._closing_since and not self._is_delivered:
+        elif self._closing_since and not self._is_abandoned:
             self.ended = True
             session.end_profiling()
 
     def _watch(self) -> None:
         self._is_watched = True
-        self._runtime._tracer.owed[self._finish_safely] = None
         thread.start_new_thread(self._deliver_when_ended, ())
-
-    def _finish_safely(self) -> None:
-        try:
-            self.finish()
-        except Exception as error:
-            self._fail(error)
 
     def _deliver_when_ended(self) -> None:
         try:
@@ -227,16 +231,18 @@ class Stretch:
                 self._is_delivered = True
                 runs = self._runs
                 self._runs = []
-            profiled: list[Event] = []
+            events: list[Event | None] = [None] * len(runs)
             try:
                 profiled = self._read(runs) if self.ended else []
+                events = [self._event_of(run, profiled) for run in runs]
+                if self._is_watched:  # first, since nobody waits for us once the runs are recorded
+                    covered = sum(1 for event in events if event and event.nodes)
+                    self._coverage.add(covered, self._why_no_nodes(runs))
             finally:
-                covered = sum(self._record(run, profiled) for run in runs)
-                self._runtime._tracer.owed.pop(self._finish_safely, None)
+                for run, event in zip(runs, events, strict=True):
+                    self._record(run, event)
                 if self.ended:
                     self._file.close()
-            if self._is_watched:
-                self._tell(self._outcome(len(runs), covered))
 
     def _read(self, runs: list[Run]) -> list[Event]:
         with self._file.lines() as lines:
@@ -250,49 +256,44 @@ class Stretch:
     def _thread_and_middle(self, event: Event) -> tuple[int, int]:
         return event.thread, self._origin_ns + 1000 * (event.start_us + event.end_us) // 2
 
-    def _record(self, run: Run, profiled: list[Event]) -> bool:
-        """Records a run, and says whether the profile had its nodes."""
+    def _event_of(self, run: Run, profiled: list[Event]) -> Event | None:
         start = (run.executing_thread, run.start_ns)
         end = (run.executing_thread, run.end_ns)
         index = bisect.bisect_left(profiled, start, key=self._thread_and_middle)
-        layers = []
         if index < len(profiled) and self._thread_and_middle(profiled[index]) <= end:
-            event = profiled[index]
+            return profiled[index]
+        return None
+
+    def _record(self, run: Run, event: Event | None) -> None:
+        layers = []
+        if event is not None:
             layers = layers_of(event, self._origin_ns, run.start_ns, run.end_ns, run.prefix)
         run.record(layers)
-        return bool(layers)
 
-    def _outcome(self, recorded: int, covered: int) -> str:
-        if covered:
-            inferences = "1 inference" if covered == 1 else f"{covered} inferences"
-            return (
-                f"its nodes cover {inferences} at the session's start, slowed by ONNX Runtime's "
-                "profiling. Later inferences run at full speed and have no nodes, so a timeline "
-                "that begins later shows none"
-            )
+    def _why_no_nodes(self, runs: list[Run]) -> str:
         if not self._entered:
-            why = f"a run would pass the limit of {PROCESS_EVENTS:,} events for all sessions"
-        elif not recorded:
-            why = (
+            return f"a run would pass the limit of {PROCESS_EVENTS:,} events for all sessions"
+        if not self.ended:
+            return "a run was still under way when profiling had to stop"
+        if not runs:
+            return (
                 "ONNX Runtime can profile only a session's first runs, and the timeline was off "
                 "then. Use `run` or `exec --timeline`"
             )
-        elif not self.ended:
-            why = "a run was still under way when profiling had to stop"
-        elif self._events > MAX_READ_EVENTS:
-            why = f"its profile has {self._events:,} events, and {MAX_READ_EVENTS:,} can be read"
-        else:
-            why = "ONNX Runtime's profile has none for its first runs"
-        return f"it has no nodes, because {why}"
+        if self._events > MAX_READ_EVENTS:
+            return f"its profile has {self._events:,} events, and {MAX_READ_EVENTS:,} can be read"
+        return "ONNX Runtime's profile has none for its first runs"
 
     def _restart_in_child(self) -> None:
         """The parent records the runs so far. The child takes nodes from its own."""
         self._start_afresh()
         if self.ended or self._session() is None:
             self.ended = True
+            self.ended_in_parent = True
             self._is_delivered = True
             self._file.close()
         else:
+            self._is_delivered = False
             self._file.part_from_parent()
 
 

@@ -17,10 +17,10 @@ from profiling_daemon.adapters.networks import ByModel, Network, Shape, input_at
 from profiling_daemon.adapters.onnx_file import ProfileFile
 from profiling_daemon.adapters.onnx_inputs import Inputs
 from profiling_daemon.adapters.onnx_model import most_events
+from profiling_daemon.adapters.onnx_notes import Coverage
 from profiling_daemon.adapters.onnx_stretch import BACKEND, TYPE, Run, Stretch, all_stretches
 from profiling_daemon.runtime.native import thread
 from profiling_daemon.runtime.onnx import timed_sessions
-from profiling_daemon.runtime.postponed import Postponed
 from profiling_daemon.runtime.spans import Span
 
 MAX_PROFILED_SESSIONS = 64  # a service may make one for every request
@@ -35,7 +35,9 @@ class OnnxRuntimeAdapter(Adapter):
         self.require_version(module.__version__, (1, 19), (2,))
         self._module = module
         self._stretches: ByModel[Stretch] = ByModel()  # by the native session inside a session
-        self._named: ByModel[Network] = ByModel()
+        self._refusals: ByModel[str] = ByModel()  # why a session is not profiled
+        self._running_as: ByModel[Network] = ByModel()  # the sessions that this process has run
+        self._coverages: dict[Network, Coverage] = {}
         self._options_locks: ByModel[Any] = ByModel()
         self._profiled_sessions = 0
         self._first_in_span: Network | None = None
@@ -48,11 +50,17 @@ class OnnxRuntimeAdapter(Adapter):
         self.replace(session, "end_profiling", functools.partial(self._hide, ""))
         self.replace(session, "get_profiling_start_time_ns", functools.partial(self._hide, 0))
         self.replace(module.InferenceSession, "_create_inference_session", self._wrap_creation)
-        os.register_at_fork(after_in_child=self._options_locks.by_id.clear)
+        os.register_at_fork(after_in_child=self._restart_in_child)
 
     def uninstall(self) -> None:
         for stretch in all_stretches():
-            stretch.finish()
+            stretch.abandon()
+
+    def _restart_in_child(self) -> None:
+        self._options_locks.by_id.clear()
+        self._running_as.by_id.clear()
+        for coverage in self._coverages.values():
+            coverage.start_afresh()
 
     # Making a session. `set_providers` and the fallback to another provider come here too.
 
@@ -78,7 +86,6 @@ class OnnxRuntimeAdapter(Adapter):
     @contextlib.contextmanager
     def _profiling(self, session: Any) -> Iterator[None]:
         """Turns profiling on while a session is made. Options cannot be copied, only put back."""
-        network = self._network(session)
         refusal = self._why_not_to_profile(session)
         if not refusal:
             try:
@@ -86,8 +93,10 @@ class OnnxRuntimeAdapter(Adapter):
             except OSError as error:
                 refusal = f"there is no file for its profile: {error.strerror}"
         if refusal:
-            self._tell(network, f"it has no nodes, because {refusal}")
             yield
+            with self.guard():
+                self._refusals.set(session, refusal)
+                self._coverage(self._network(session)).add(0, refusal)
             return
 
         given = session._sess_options
@@ -107,11 +116,13 @@ class OnnxRuntimeAdapter(Adapter):
             shown = session.get_session_options()
             shown.enable_profiling = False
             shown.profile_file_prefix = prefix
-            self._begin_stretch(session, network, file)
+            self._begin_stretch(session, file)
 
     def _why_not_to_profile(self, session: Any) -> str:
         if session._sess_options is not None and session._sess_options.enable_profiling:
             return "the program profiles this session itself"
+        if session._model_path and not os.path.exists(session._model_path):
+            return "its file is missing"  # as the load failed, profiling would log a second error
         if session._read_config_from_model:
             return "the session takes its options from the model"
         if isinstance(sys.exception(), self._module.capi._pybind_state.EPFail):
@@ -120,12 +131,12 @@ class OnnxRuntimeAdapter(Adapter):
             return f"only a process's first {MAX_PROFILED_SESSIONS} sessions are profiled"
         return ""
 
-    def _begin_stretch(self, session: Any, network: Network, file: ProfileFile) -> None:
+    def _begin_stretch(self, session: Any, file: ProfileFile) -> None:
         self._profiled_sessions += 1
         file.note_opened()
         run_events = most_events(session._model_path or session._model_bytes)
-        tell = functools.partial(self._tell, network)
-        stretch = Stretch(self.runtime, session._sess, file, run_events, tell, self.fail)
+        coverage = self._coverage(self._network(session))
+        stretch = Stretch(session._sess, file, run_events, coverage, self.fail)
         self._stretches.set(session._sess, stretch)
 
     def _hide(self, unprofiled_result: object, original: Function) -> Function:
@@ -143,7 +154,7 @@ class OnnxRuntimeAdapter(Adapter):
             shapes = _lazily(shapes_of, args, kwargs)
             stretch = self._enter_stretch(session)
             if stretch is None:
-                span = self._call(self._begin_span, (session, shapes), {})
+                span = self.guarded(self._begin_span, session, shapes)
                 if span is None:
                     return original(session, *args, **kwargs)
                 with span:
@@ -151,7 +162,7 @@ class OnnxRuntimeAdapter(Adapter):
             run = None
             start_ns = monotonic_ns()
             try:
-                run = self._call(self._begin_run, (session, shapes), {})
+                run = self.guarded(self._begin_run, session, shapes, stretch)
                 start_ns = monotonic_ns()
                 return original(session, *args, **kwargs)
             finally:
@@ -172,7 +183,7 @@ class OnnxRuntimeAdapter(Adapter):
                 return original(session, output_names, input_feed, callback, user_data, run_options)
             stretch = self._enter_stretch(session, is_queued=True)
             shapes = _lazily(self._inputs.of_feed, (output_names, input_feed), {})
-            run = self._call(self._begin_run, (session, shapes), {})
+            run = self.guarded(self._begin_run, session, shapes, stretch)
             start_ns = monotonic_ns()
 
             def done(*results: Any) -> Any:
@@ -205,14 +216,17 @@ class OnnxRuntimeAdapter(Adapter):
             return None
         return network.inference(shapes)
 
-    def _begin_run(self, session: Any, shapes: Iterable[Shape]) -> Run | None:
+    def _begin_run(
+        self, session: Any, shapes: Iterable[Shape], stretch: Stretch | None
+    ) -> Run | None:
         network = self._network_that_runs(session)
         network.counter.add()
         if not self.runtime.recording or id(session) in timed_sessions:
             return None
         attributes = input_attributes(shapes)
         prefix = self._node_prefix(network)
-        return Run(network, Postponed(self.runtime._tracer), attributes, prefix)
+        place = self.runtime.postpone(stretch.hurry if stretch else None)
+        return Run(network, place, attributes, prefix)
 
     def _node_prefix(self, network: Network) -> str:
         """Keeps apart the nodes of two models that run inside the program's spans."""
@@ -236,21 +250,28 @@ class OnnxRuntimeAdapter(Adapter):
     # Networks
 
     def _network_that_runs(self, session: Any) -> Network:
-        network = self._named.by_id.get(id(session))
+        network = self._running_as.by_id.get(id(session))
         if network is None:
             network = self._network(session)
-            self._tell(network, "it has no nodes, because it was made before the adapter began")
+            self._running_as.set(session, network)
+            self._explain_first_run(session, self._coverage(network))
         return network
+
+    def _explain_first_run(self, session: Any, coverage: Coverage) -> None:
+        """Says why there will be no nodes, if that is known. A forked child must say it anew."""
+        stretch = self._stretch(session)
+        if stretch is None:
+            coverage.add(0, self._refusals.get(session) or "it was made before the adapter began")
+        elif stretch.ended_in_parent:
+            coverage.add(0, "its first runs were in the process that forked this one")
 
     def _network(self, session: Any) -> Network:
         path = getattr(session, "_model_path", None)
         name = os.path.basename(os.fsdecode(path)) if path else type(session).__name__
-        network = self.network(session, name, type=TYPE)
-        self._named.set(session, network)
-        return network
+        return self.network(session, name, type=TYPE)
 
-    def _tell(self, network: Network, text: str) -> None:
-        self.runtime.note(f"nodes of {network.name}", f"{network.name}: {text}.")
+    def _coverage(self, network: Network) -> Coverage:
+        return self._coverages.setdefault(network, Coverage(self.runtime, network.name))
 
 
 def _lazily(shapes_of: _ShapesOf, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Shape]:

@@ -1,12 +1,14 @@
 """An execution that something other than a span has timed."""
 
 import operator
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from profiling_daemon.runtime.attributes import AttributeValue, checked
 
 _LARGEST = 2**63 - 1
+_CLOCK_TOLERANCE_NS = 10**9  # how far a device's clock may run ahead of ours
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +73,18 @@ class Execution:
                 f"the layer {layer.name!r} ({layer.start_ns} to {layer.end_ns}) does not lie "
                 f"within {self.name!r} ({self.start_ns} to {self.end_ns})"
             )
+
+
+def check_recordable(execution: object) -> None:
+    """Raises unless it is an `Execution` that has ended, on our clock."""
+    if not isinstance(execution, Execution):
+        raise TypeError(f"expected an Execution, not {type(execution).__name__}")
+    ahead_ns = execution.end_ns - time.monotonic_ns()
+    if ahead_ns > _CLOCK_TOLERANCE_NS:
+        raise ValueError(
+            f"{execution.name!r} ends {ahead_ns / 1e9:,.0f} s from now; "
+            "give its times on the clock of time.monotonic_ns()"
+        )
 
 
 def check_text(what: str, text: object) -> None:

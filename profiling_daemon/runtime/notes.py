@@ -17,11 +17,16 @@ class NoteBoard:
         self.version = 0  # changes with the notes
         self._versions = itertools.count(1)
         self._texts: dict[str, str] = {}  # by topic, oldest first
+        self._uninherited: set[str] = set()  # topics
         self._overflowed = False
 
-    def post(self, topic: str, text: str) -> bool:
+    def post(self, topic: str, text: str, inherited: bool = True) -> bool:
         """Adds, replaces or withdraws a note, and says whether that changed anything."""
         note = RuntimeNote(topic, text).shortened()
+        if inherited or not note.text:
+            self._uninherited.discard(note.topic)
+        else:
+            self._uninherited.add(note.topic)
         if self._texts.get(note.topic, "") == note.text:
             return False
         if note.text:
@@ -31,9 +36,15 @@ class NoteBoard:
         with contextlib.suppress(KeyError):  # another thread has made room
             for oldest in list(self._texts)[:-MAX_NOTES]:
                 self._overflowed = True
+                self._uninherited.discard(oldest)
                 del self._texts[oldest]
         self.version = next(self._versions)
         return True
+
+    def restart_in_child(self) -> None:
+        """Withdraws the notes that hold only for the process that forked this one."""
+        for topic in list(self._uninherited):
+            self.post(topic, "")
 
     def read(self) -> tuple[RuntimeNote, ...]:
         notes = [RuntimeNote(topic, text) for topic, text in self._texts.copy().items()]

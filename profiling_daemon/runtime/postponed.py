@@ -10,9 +10,10 @@ are kept from the queue until it has been recorded. Their times do not change.
 A span is held by lending it a stand-in for its tracer, so that other spans pay nothing for this.
 """
 
+from collections.abc import Callable
 from typing import Any, cast
 
-from profiling_daemon.runtime.execution import Execution
+from profiling_daemon.runtime.execution import Execution, check_recordable
 from profiling_daemon.runtime.native import thread
 from profiling_daemon.runtime.spans import Item, RecordedSpan, Span, Tracer
 
@@ -47,10 +48,10 @@ class _Hold:
 
 
 class Postponed:
-    """Takes a place inside the caller's open spans. `settle` must follow, from any thread."""
+    """A place inside the caller's open spans. See `Runtime.postpone`."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self.thread = thread.get_native_id()
+    def __init__(self, tracer: Tracer, hurry: Callable[[], None] | None) -> None:
+        self._thread = thread.get_native_id()
         self._tracer = tracer
         self._parent: Span | None = None
         self._holds: list[_Hold] = []  # from the inside out
@@ -61,18 +62,23 @@ class Postponed:
                     self._parent = self._parent or span
                     self._hold(span)
                 span = span._parent
+        if hurry is not None:
+            tracer.owed[self] = hurry
 
     def settle(self, execution: Execution | None) -> None:
         """Records the execution, if there is one, and lets the spans around it go."""
+        if execution is not None:
+            check_recordable(execution)
         with self._tracer.holding:
             parent = self._parent
             if execution is not None:
                 if parent is not None and parent._end and parent._end < execution.end_ns:
                     parent = None  # like any span that outlives its parent, it is an inference
-                self._tracer.put(RecordedSpan(execution, parent, self.thread))
+                self._tracer.put(RecordedSpan(execution, parent, self._thread))
             for hold in self._holds:
                 hold.release()
             self._holds.clear()
+            self._tracer.owed.pop(self, None)
 
     def _hold(self, span: Span) -> None:
         hold: object = span._tracer

@@ -5,7 +5,6 @@ its own, unless the adapters are at work: then they share one.
 """
 
 import functools
-import importlib
 import itertools
 import operator
 import os
@@ -17,8 +16,9 @@ from profiling_daemon.address import RUNTIME_VARIABLE, Address, runtime_address
 from profiling_daemon.runtime.attributes import AttributeValue, checked
 from profiling_daemon.runtime.counters import CounterDefinition, Delta, Gauge
 from profiling_daemon.runtime.declarations import MAX_NAMES, OTHER
-from profiling_daemon.runtime.execution import Execution, check_text
+from profiling_daemon.runtime.execution import Execution, check_recordable, check_text
 from profiling_daemon.runtime.instruments import Instrument
+from profiling_daemon.runtime.postponed import Postponed
 from profiling_daemon.runtime.signals import with_callers_signals
 from profiling_daemon.runtime.spans import (
     PYTHON,
@@ -38,7 +38,6 @@ from profiling_daemon.runtime.station import (
 from profiling_daemon.service.context import BackendContext
 
 _MAX_NAME = 128
-_CLOCK_TOLERANCE_NS = 10**9  # how far a device's clock may run ahead of ours
 
 
 class Runtime:
@@ -80,8 +79,9 @@ class Runtime:
         station.start()
         if adapters:
             # They are built on this module, so it cannot import them as it loads.
-            claims = importlib.import_module("profiling_daemon.adapters.claims")
-            self._on_close.append(claims.claim(station))
+            from profiling_daemon.adapters.claims import claim
+
+            self._on_close.append(claim(station))
 
     @classmethod
     def _on(cls, station: Station) -> Self:
@@ -202,27 +202,33 @@ class Runtime:
 
         It is a layer of the caller's open span if it lies within that, and otherwise an inference.
         """
-        if not isinstance(execution, Execution):
-            raise TypeError(f"expected an Execution, not {type(execution).__name__}")
-        ahead_ns = execution.end_ns - time.monotonic_ns()
-        if ahead_ns > _CLOCK_TOLERANCE_NS:
-            raise ValueError(
-                f"{execution.name!r} ends {ahead_ns / 1e9:,.0f} s from now; "
-                "give its times on the clock of time.monotonic_ns()"
-            )
+        check_recordable(execution)
         if self.recording:
             tracer = self._tracer
-            parent = tracer.span_around(execution) if ahead_ns <= 0 else None
+            has_ended = execution.end_ns <= time.monotonic_ns()
+            parent = tracer.span_around(execution) if has_ended else None
             tracer.put(RecordedSpan(execution, parent, tracer.thread.id))
 
-    def note(self, topic: str, text: str) -> None:
+    def postpone(self, hurry: Callable[[], None] | None = None) -> Postponed:
+        """Keeps a place in the caller's open spans, for an execution whose times come later.
+
+        Its `settle` must follow once, from any thread, and those spans are not sent until then.
+        `hurry` is called if that cannot wait, as when the process ends. It must not raise.
+        """
+        if not (hurry is None or callable(hurry)):
+            raise TypeError(f"hurry must be a function, not {type(hurry).__name__}")
+        self._tripwire.touch()
+        return Postponed(self._tracer, hurry)
+
+    def note(self, topic: str, text: str, *, inherited: bool = True) -> None:
         """Shows clients one sentence about this program, such as why a figure is missing.
 
-        A later note on the same topic replaces it, and an empty text withdraws it.
+        A later note on the same topic replaces it, and an empty text withdraws it. A forked
+        child starts with its parent's notes, except those that are not `inherited`.
         """
         check_text("a note's topic", topic)
         check_text("a note's text", text)
-        if self._station.notes.post(topic, text):
+        if self._station.notes.post(topic, text, inherited):
             self._station.sender.agent.wake()
             self._station.start_if_waiting()
 

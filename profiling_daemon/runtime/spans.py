@@ -355,14 +355,14 @@ class Tracer:
         self.queue: deque[Item] = deque()
         self._drops = itertools.count()  # which, unlike `+=`, is atomic
         self._drops_read = 0
-        # For `postponed.py`: its lock, and calls that settle what has been postponed.
+        # For `postponed.py`: its lock, and the call that settles each postponed execution.
         self.holding = thread.RLock()
-        self.owed: dict[Callable[[], None], None] = {}
+        self.owed: dict[object, Callable[[], None]] = {}
 
     def collect_owed(self) -> None:
         """Has everything that was postponed recorded now, as the process may be about to end."""
-        for settle in list(self.owed):
-            settle()
+        for hurry in dict.fromkeys(self.owed.copy().values()):  # one call may settle many
+            hurry()
 
     def span_around(self, execution: Execution) -> Span | None:
         """The caller's innermost open span that began before an execution did."""

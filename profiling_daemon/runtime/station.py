@@ -162,6 +162,7 @@ class Station:
         self.sender.agent.close_descriptors()
         self.tracer.reset()
         self._counters.reset()
+        self.notes.restart_in_child()
         self._prepare()
 
 
@@ -186,6 +187,8 @@ def closed_station(address: Address) -> Station:
 
 
 def _close(stations: list[Station]) -> None:
+    for station in stations:
+        station.tracer.collect_owed()
     deadline = time.monotonic() + FLUSH_SECONDS
     for station in stations:
         _open.pop(station, None)

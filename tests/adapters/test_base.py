@@ -133,6 +133,18 @@ def test_inputs_are_described(shapes, attributes):
     assert input_attributes(shapes) == attributes
 
 
+def test_a_postponed_execution_keeps_its_place_and_is_hurried_at_the_close(profiled):
+    source = """
+        import time
+        from profiling_daemon import Execution, Runtime
+        with Runtime() as runtime, runtime.span("request"):
+            start = time.monotonic_ns()
+            place = runtime.postpone(lambda: place.settle(Execution("npu", start, start + 1)))
+    """
+    [layer] = networks_by_name(profiled(source, start=False))["request"]["layers"]
+    assert (layer["name"], layer["count"]) == ("npu", 1)
+
+
 def test_the_manuals_adapter(processes, home):
     cli("run", "-o", "noise", sys.executable, "-c", example("docs/frameworks.md", "python", "class NormalAdapter"))
     report = report_of(home / "noise")

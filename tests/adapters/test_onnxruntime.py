@@ -85,7 +85,7 @@ def test_every_way_of_running_is_one_inference_with_its_inputs(run):
             while not answers:
                 time.sleep(0.01)
             assert answers == [(7, "")]
-            profiling_daemon.adapters.onnx_stretch.all_stretches()[0].finish()
+            profiling_daemon.adapters.onnx_stretch.all_stretches()[0].hurry()
     """)
     assert inferences(report) == counted(report) == {"Mine": 14}
     assert counts(report, "Mine") == {"relu": 7, "softmax": 7}
@@ -292,6 +292,66 @@ def test_forked_children_and_pool_workers_take_their_own_nodes(run):
     ]
     assert sorted(count for count, _ in found) == [2, 3, 5]
     assert sorted(found)[:2] == [(2, 2), (3, 3)]
+
+
+def test_a_forked_child_has_notes_of_its_own(run):
+    report = run("""
+        import profiling_daemon
+        ended, waiting = load(), load("loop.onnx")
+        with profiling_daemon.Runtime():  # leaving it ends the stretch
+            ended.run(None, FEED)
+        waiting.run(None, turns(1))
+        if not os.fork():
+            ended.run(None, FEED)
+            print(json.dumps([os.getpid()]))
+            sys.exit()
+        os.wait()
+    """)
+    [child] = report["result"]
+    [note] = [note for note in report["notes"] if f"_{child}: " in note]
+    assert "plain.onnx: it has no nodes, because its first runs were in the process that forked" in note
+
+
+def test_a_networks_note_covers_all_its_sessions_and_a_failed_load_leaves_no_trace(run):
+    report = run("""
+        import contextlib
+        with contextlib.suppress(Exception):
+            load("missing/plain.onnx")
+        session = load()
+        session.run(None, FEED)
+        session.set_providers(["CPUExecutionProvider"])
+        session.run(None, FEED)
+    """)
+    assert counted(report) == {"plain.onnx": 2}
+    assert counts(report, "plain.onnx") == {"relu": 2, "softmax": 2}
+    assert has_note(report, "plain.onnx: its nodes cover 2 inferences")
+    assert report["err"] == ""
+
+
+def test_profiling_ends_after_a_run_that_a_closing_runtime_could_not_wait_for(run):
+    report = run("""
+        import profiling_daemon
+        from profiling_daemon.adapters import onnx_stretch
+        onnx_stretch._EXIT_PATIENCE_NS = 0
+        class Slow(dict):
+            def keys(self):  # ONNX Runtime's own `run` asks for them
+                running.set()
+                closed.wait()
+                return super().keys()
+        running, closed = threading.Event(), threading.Event()
+        session = load()
+        with profiling_daemon.Runtime():
+            worker = threading.Thread(target=session.run, args=(None, Slow(FEED)))
+            worker.start()
+            running.wait()
+        closed.set()
+        worker.join()
+        for _ in range(onnx_stretch.MAX_RUNS):
+            session.run(None, FEED)
+        print(json.dumps([stretch.ended for stretch in onnx_stretch.all_stretches()]))
+    """)
+    assert report["result"] == [True]
+    assert inferences(report) == {"plain.onnx": 1 + MAX_RUNS}
 
 
 def test_an_idle_program_gets_its_nodes_and_a_killed_one_leaves_no_file(daemon, processes, home, monkeypatch):
