@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import onnx_runtime, pauses, pytorch, reading, relay, sampling, spans, startup
+from benchmarks import onnx_runtime, pauses, profiles, pytorch, reading, relay, sampling, spans, startup
 from benchmarks.harness import Bench
 
 GROUPS = {
@@ -11,6 +11,7 @@ GROUPS = {
     "replay": relay.replay,
     "pauses": pauses.pauses,
     "report": reading.report,
+    "profile": profiles.onnxruntime,
     "spans": spans.spans,
     "busy": spans.busy,
     "startup": startup.startup,

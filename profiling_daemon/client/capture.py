@@ -166,7 +166,7 @@ def opened(path: Path) -> Iterator[io.BufferedReader]:
 def may_be_capture(file: io.BufferedReader) -> bool:
     """Whether the first word of a file fits either kind of capture. It is left unread."""
     word = file.peek(_WORD.size)[: _WORD.size]
-    return _SIGNATURE.startswith(word) or not any(word)
+    return bool(word) and (_SIGNATURE.startswith(word) or not any(word))
 
 
 def read_events(

@@ -76,6 +76,8 @@ class _Reader:
             self._add_inferences(inferences)
         elif inferences and len(inferences.durations):
             self.remarks.notes.append("every inference's time is zero, which means not measured.")
+        elif profile.is_whole and inferences and inferences.events:
+            self.remarks.losses.append("the inferences' times are not all numbers with a unit")
         elif profile.is_whole:
             self.remarks.notes.append(
                 "the profiler saw no inference. Enable it before they run. "
@@ -188,7 +190,7 @@ class _Reader:
             )
         elif self._uneven:
             self.remarks.losses.append(
-                f"left out, for not having one time for each inference: "
+                "left out, for not having one number for each inference: "
                 f"{plural(self._uneven, 'timer')}"
             )
 

@@ -11,6 +11,7 @@ Each `raw` list has one value for each inference. The two layouts say the same:
 The older one, on the right, has no start times, and repeats a key for each layer of one type.
 """
 
+import math
 import re
 from array import array
 from collections.abc import Iterable, Iterator
@@ -96,8 +97,8 @@ def _objects(tokens: Iterable[tuple[str, Any]]) -> list[_Object]:
     around = [top]
     key = ""
     for token, value in tokens:
-        if token == "number" and key == "raw":
-            around[-1].raw.append(value)
+        if key == "raw" and token in ("number", "string", "null"):
+            around[-1].raw.append(value if token == "number" else math.nan)
         elif token == "map_key":
             key = value
         elif token in ("string", "number"):
@@ -151,7 +152,7 @@ def _event(source: _Object) -> Event:
 
 def _times(source: _Object) -> Ints:
     """An object's `raw` list. Its unit comes after it, so a list that is cut short has none."""
-    times = np.asarray(source.raw) * _NANOSECONDS.get(source.texts.get("unit", ""), np.nan)
+    times = np.asarray(source.raw) * _NANOSECONDS.get(source.texts.get("unit", ""), math.nan)
     if not ((times >= 0) & (times < LATEST_NS)).all():
         return np.empty(0, np.int64)
     whole: Ints = np.rint(times).astype(np.int64)

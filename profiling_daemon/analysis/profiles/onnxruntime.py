@@ -37,6 +37,7 @@ _PREPARATION = {
     "model_loading_array": "loading the model",
     "session_initialization": "initialising the session",
 }
+_CATEGORIES = ("Session", "Node", "Kernel", "Api")
 _RUN = 0  # the network's number in the table
 _US = 1000  # nanoseconds
 
@@ -102,6 +103,8 @@ class _Reader:
             self._last_node[event.name] = self._add_row(subject, event, shapes=shapes)
         elif event.category == "Kernel":
             self._add_kernel(event, str(arguments.get("parent_name")))
+        elif event.category not in _CATEGORIES:
+            self._malformed += 1
         elif event.name in _PREPARATION:
             self._preparation[_PREPARATION[event.name]] = (event.end_us - event.start_us) * _US
 
@@ -228,7 +231,7 @@ class _Reader:
                 "so later runs are missing"
             )
         if self._malformed:
-            losses.append(f"{plural(self._malformed, 'event')} could not be read")
+            losses.append(f"{plural(self._malformed, 'event')} could not be understood")
         if left_out:
             notes.append(f"not counted, as part of no whole run: {plural(left_out, 'event')}.")
         if self._stray_kernels:

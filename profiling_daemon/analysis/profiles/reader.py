@@ -42,8 +42,13 @@ class _Piece(NamedTuple):
     text: str
 
 
-def read_profiles(path: Path, file: BinaryIO, progress: Progress) -> Iterator[Finding]:
+def read_profiles(path: Path, file: io.BufferedReader, progress: Progress) -> Iterator[Finding]:
     """Everything in a file's profiles. Raises `CaptureError` if it has none."""
+    if not file.peek(1):
+        raise CaptureError(
+            f"expected a capture or a JSON profile, but {path} is empty. ONNX Runtime leaves "
+            "such a file if the program dies before its session ends or calls end_profiling()"
+        )
     found = False
     pieces = _cut_at_openings(_text(file, progress))
     for section, own_pieces in itertools.groupby(pieces, attrgetter("section")):
