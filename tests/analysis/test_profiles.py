@@ -1,10 +1,10 @@
 """Arm NN's and ONNX Runtime's JSON profiles, in the forms that users have them."""
 
 import csv
-import io
 import json
 import re
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -50,9 +50,9 @@ def layers(result):
 
 
 def exported(path):
-    file = io.BytesIO()
-    write_csv(read_file(path), file)
-    return list(csv.DictReader(io.StringIO(file.getvalue().decode())))
+    with tempfile.NamedTemporaryFile("r", encoding="utf-8", newline="") as text, open(text.name, "wb") as file:
+        write_csv(read_file(path), file)
+        return list(csv.DictReader(text))
 
 
 def shapes(path, kind):
@@ -200,11 +200,11 @@ def test_a_gpus_kernels_may_outlast_their_layer(report):
     assert "only queued them" in said(result)
 
     kernel = event("sgemm", 14, 20, -1, "Kernel", parent_name="conv_kernel_time")
-    result = report([event("model_run", 10, 40), event("conv", 11, 5), kernel])
+    result = report([event("model_run", 10, 40), event("conv", 11, 5, provider="CUDAExecutionProvider"), kernel])
     found = layers(result)
     assert (found["conv/sgemm"]["parent"], found["conv/sgemm"]["total_ns"]) == ("conv", 20_000)
     assert found["conv"]["self_ns"] == 3000
-    assert "only queued them" in said(result)
+    assert "only queue its kernels" in said(result)
 
 
 def test_values_that_armnn_shifted_after_the_first_inference_are_put_back(report):
@@ -252,7 +252,12 @@ def test_onnx_cut_anywhere_counts_only_whole_runs(report, by_start):
         runs = inference_count(result)
         seen.add(runs)
         if runs:
-            assert layer_counts(result) == {"loop": runs, "relu": runs, "inner_matmul": 3 * runs, "keep_going": 3 * runs}
+            assert layer_counts(result) == {
+                "loop": runs,
+                "relu": runs,
+                "inner_matmul": 3 * runs,
+                "keep_going": 3 * runs,
+            }
     assert seen == {0, 1, 2, 3}
 
 
@@ -337,5 +342,8 @@ def test_diff_pairs_the_layers_of_two_profiles(home):
 
 def test_perfetto_nests_kernels(home):
     with perfetto(ARMNN_23) as query:
-        rows = query("select depth from slice where name = 'pool1/CpuPool2dAssemblyWrapperKernel'")
+        rows = query(
+            "select s.id from slice s join slice p on s.parent_id = p.id "
+            "where s.name = 'pool1/CpuPool2dAssemblyWrapperKernel' and p.name = 'pool1' and s.depth = 2"
+        )
     assert len(rows) == 5

@@ -38,6 +38,7 @@ _PREPARATION = {
     "session_initialization": "initialising the session",
 }
 _CATEGORIES = ("Session", "Node", "Kernel", "Api")
+_QUEUEING_BACKENDS = ("CUDA", "ROCM")
 _RUN = 0  # the network's number in the table
 _US = 1000  # nanoseconds
 
@@ -234,6 +235,11 @@ class _Reader:
             losses.append(f"{plural(self._malformed, 'event')} could not be understood")
         if left_out:
             notes.append(f"not counted, as part of no whole run: {plural(left_out, 'event')}.")
+        if any(backend in _QUEUEING_BACKENDS for _, _, backend in self._subjects):
+            notes.append(
+                "nodes on a GPU only queue its kernels. A node that waited for the GPU "
+                "counts the time of earlier nodes' kernels."
+            )
         if self._stray_kernels:
             kernels = plural(self._stray_kernels, "GPU kernel")
             notes.append(f"not counted, as launched by no node: {kernels}.")
