@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         RefusalError,
         UnknownCounterError,
     )
+    from profiling_daemon.loading import Capture, load
     from profiling_daemon.runtime.counters import Delta, Gauge
     from profiling_daemon.runtime.execution import Execution
     from profiling_daemon.runtime.instruments import (
@@ -47,6 +48,7 @@ private.install()
 __all__ = [
     "BackendContext",
     "BackendService",
+    "Capture",
     "CaptureData",
     "CaptureError",
     "Client",
@@ -81,6 +83,7 @@ __all__ = [
     "UnknownCounterError",
     "WallClockTimer",
     "connect",
+    "load",
 ]
 
 # Each name is imported on first use, so that an application pays only for what it takes.
@@ -94,6 +97,7 @@ _MODULES = {
         "RefusalError",
         "UnknownCounterError",
     ),
+    ".loading": ("Capture", "load"),
     ".runtime.counters": ("Delta", "Gauge"),
     ".runtime.execution": ("Execution",),
     ".runtime.instruments": ("CpuTimer", "Instrument", "Measurement", "Unit", "WallClockTimer"),

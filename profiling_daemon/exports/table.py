@@ -1,10 +1,13 @@
-"""Writes a capture as one flat table, in CSV or Parquet. `columns.py` says what the cells hold."""
+"""Writes a capture as one flat table: CSV, Parquet or arrays. `columns.py` defines the cells."""
 
 import csv
 import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
 
 from profiling_daemon.analysis.model import (
     Executions,
@@ -106,6 +109,30 @@ def write_csv(findings: Iterable[Finding], file: BinaryIO) -> None:
         writer = csv.writer(output)
         writer.writerow(column.name for column in COLUMNS)
         writer.writerows(_rows(findings, _never_a_formula))
+
+
+def as_arrays(findings: Iterable[Finding]) -> dict[str, NDArray[Any]]:
+    """The table in memory. Whole numbers are masked arrays, since a float would lose digits."""
+    parts = {column.name: [_array(column, ())] for column in COLUMNS}
+    remaining = _rows(findings)
+    while True:
+        group = list(itertools.islice(remaining, _ROW_GROUP))
+        if not group:
+            break
+        for column, cells in zip(COLUMNS, zip(*group, strict=True), strict=True):
+            parts[column.name].append(_array(column, cells))
+    arrays = {}
+    for column in COLUMNS:
+        join = np.ma.concatenate if column.type is int else np.concatenate
+        arrays[column.name] = join(parts.pop(column.name))
+    return arrays
+
+
+def _array(column: ExportColumn, cells: Sequence[object]) -> NDArray[Any]:
+    if column.type is int:
+        numbers = np.array([cell or 0 for cell in cells], np.int64)
+        return np.ma.MaskedArray(numbers, np.array([cell is None for cell in cells], np.bool_))
+    return np.array(cells, np.float64 if column.type is float else object)
 
 
 def write_parquet(findings: Iterable[Finding], file: BinaryIO) -> None:
