@@ -410,6 +410,7 @@ class Selected:
 
     selection: Selection
     capture_start_ns: int
+    capture_end_ns: int
     start_ns: int  # of the stretch, which lies within the capture
     end_ns: int  # an inference that began before it may end after it
     inferences: int

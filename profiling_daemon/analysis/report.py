@@ -156,11 +156,13 @@ def _runtime(runtime: RuntimeSummary, summary: Summary) -> Document:
         end_ns = summary.end_ns or 0
         watched_until_ns = end_ns if runtime.watched_until_ns is None else runtime.watched_until_ns
         silent_ns = max(min(watched_until_ns, end_ns) - last.end_ns, 0)
+        # Silence at the end of a stretch says nothing of a hang.
+        ends_early = summary.selected and summary.selected.end_ns < summary.selected.capture_end_ns
         last_inference = {
             "end_ns": last.end_ns,
             "duration_ns": last.duration_ns,
             "age_ns": max(end_ns - last.end_ns, 0),  # it may outlast a selected stretch
-            "silent_ns": silent_ns if summary.clock else None,
+            "silent_ns": silent_ns if summary.clock and not ends_early else None,
         }
     return {
         "pid": info.pid,

@@ -55,6 +55,11 @@ def read_selected(
     first = read_file(path, lambda position: progress(position // 2))
     with contextlib.closing(Ancestry()) as ancestry:
         survey = _Survey(first, selection.skip, ancestry)
+        if selection.is_stretch and not survey.has_starts:
+            raise CaptureError(
+                f"cannot take a stretch of {path}: it says how long inferences took, but not when. "
+                "Its first inferences can still be skipped"
+            )
         length_ns = survey.end_ns - survey.start_ns
         if selection.from_ns > length_ns:
             raise CaptureError(
@@ -90,6 +95,7 @@ class _Survey:
     def __init__(self, findings: Iterable[Finding], skip: int, ancestry: Ancestry) -> None:
         self._skip = skip
         self._ancestry = ancestry
+        self.has_starts = True
         self._extent: list[int] = []  # of the executions
         # Of each network, the start and id of the inferences to skip, in that order.
         self.skipped: dict[int, Ints] = {}
@@ -111,6 +117,8 @@ class _Survey:
 
     def _add(self, batch: Executions) -> None:
         self._ancestry.note(batch)
+        if any(isinstance(each, Network) and not each.has_starts for each in batch.subjects):
+            self.has_starts = False
         times = [*self._extent, int(batch.start.min()), int((batch.start + batch.duration).max())]
         self._extent = [min(times), max(times)]
         runtime = batch.runtime.id
@@ -170,6 +178,7 @@ class _Filter:
         yield Selected(
             self._selection,
             capture_start_ns=self._survey.start_ns,
+            capture_end_ns=self._survey.end_ns,
             start_ns=max(self._from_ns, self._survey.start_ns),
             end_ns=min(self._to_ns, self._survey.end_ns),
             inferences=self._kept_inferences,

@@ -50,6 +50,10 @@ class View:
 def show(report: Document, view: View | None = None, counters: bool = True) -> None:
     view = view or View()
     out = console()
+    notes = report["notes"]
+    if report["selection"]:
+        _say(out, [report["selection"]["message"]])
+        notes = [note for note in notes if note != report["selection"]["message"]]
     if report["losses"]:
         _say(out, ["Data was lost, and the figures cover what remains. See the end."], "bold red")
     others = _networks_without_room(report, view)
@@ -59,7 +63,7 @@ def show(report: Document, view: View | None = None, counters: bool = True) -> N
         print_grid(out, _under_categories(counter_text.table(report)))
     elif counters:
         _say(out, counter_text.lines(report))
-    _say(out, _limited(report["notes"], view, "note"))
+    _say(out, _limited(notes, view, "note"))
     _say(out, _hints(report, view, has_others=bool(others)), "dim")
     losses = _limited([loss["message"] for loss in report["losses"]], view, "cause")
     _say(out, [f"LOST DATA: {message}" for message in losses], "bold red")

@@ -141,6 +141,16 @@ def test_a_replay_is_counted_from_where_its_past_begins(source):
     assert inference_count(report(path, from_ns=300 * MS, to_ns=500 * MS)) == 1
 
 
+def test_a_file_without_starts_has_no_stretch(source):
+    def findings():
+        network = Network("1", "net", has_starts=False)
+        return capture(Executions.from_list(RUNTIME, [SingleExecution(network, n, START + n, 1, 1) for n in range(3)]))
+
+    assert inference_count(report(source(findings), skip=1)) == 2
+    with pytest.raises(CaptureError, match="but not when"):
+        report(source(findings), to_ns=MS)
+
+
 def test_counters_have_the_figures_of_the_stretch(source):
     frames, heat = (
         Counter("c", str(level), "", None, 1, level, None, None, None, 1, RUNTIME) for level in (False, True)
@@ -208,8 +218,14 @@ def test_a_stretch_that_holds_all_changes_no_figure(name):
 
 @pytest.mark.parametrize(
     ("selection", "connected_ns", "is_cold"),
-    [({}, START + 1, True), ({"to_ns": 250 * MS}, START + 1, True), ({"from_ns": 50 * MS}, START + 1, True)]
-    + [({"skip": 1}, START + 1, False), ({"from_ns": 150 * MS}, START + 1, False), ({}, START - 1, False)],
+    [
+        ({}, START + 1, True),
+        ({"to_ns": 250 * MS}, START + 1, True),
+        ({"from_ns": 50 * MS}, START + 1, True),
+        ({"skip": 1}, START + 1, False),
+        ({"from_ns": 150 * MS}, START + 1, False),
+        ({}, START - 1, False),
+    ],
 )
 def test_the_first_inference_is_cold_only_if_none_came_before(source, selection, connected_ns, is_cold):
     runtime = RuntimeInfo(1, 42, "app_42", "app", connected_ns=connected_ns)
