@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from profiling_daemon.cli.commands import captures, live, recording, setup
+from profiling_daemon.cli.help import Command
 from profiling_daemon.version import __version__
 
 app = typer.Typer(
@@ -14,25 +15,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+_command = app.command(cls=Command)
 # For a command that starts a program: all that follows the program's name belongs to the program.
-_TAKES_A_PROGRAM = {"allow_interspersed_args": False}
+_program_command = app.command(cls=Command, context_settings={"allow_interspersed_args": False})
 
 # `--help` lists the commands in this order.
-app.command()(setup.serve)
-app.command()(live.status)
-app.command()(live.counters)
-app.command()(live.watch)
-app.command()(live.top)
-app.command(context_settings=_TAKES_A_PROGRAM)(recording.run)
-app.command(context_settings=_TAKES_A_PROGRAM)(recording.exec)
-app.command()(recording.record)
-app.command()(captures.report)
-app.command()(captures.diff)
-app.command()(captures.export)
-app.command()(captures.dump)
-app.command()(live.metrics)
-app.command()(setup.certs)
-app.command()(setup.demo)
+_command(setup.serve)
+_command(live.status)
+_command(live.counters)
+_command(live.watch)
+_command(live.top)
+_program_command(recording.run)
+_program_command(recording.exec)
+_command(recording.record)
+_command(captures.report)
+_command(captures.diff)
+_command(captures.export)
+_command(captures.dump)
+_command(live.metrics)
+_command(setup.certs)
+_command(setup.demo)
 
 
 def _print_version(wanted: bool) -> None:

@@ -14,6 +14,7 @@ from profiling_daemon.cli.options import (
     Skip,
     To,
     checked,
+    number_option,
     selection_of,
 )
 from profiling_daemon.quantities import parse_percentage
@@ -25,24 +26,17 @@ class Table(StrEnum):
     TREE = "tree"
 
 
-def _parse_rows(text: str) -> int:
-    if not text.isdecimal():
-        raise ValueError(f"{text!r} is not a number of rows, such as 20, or 0 for all")
-    return int(text)
-
-
 def report(
     file: CaptureFile,
     top: Annotated[
         int | None,
-        typer.Option(
-            parser=checked(_parse_rows), metavar="N", help="Show N rows of each table; 0 for all."
-        ),
+        number_option(0, None, "N", "Show N rows of each table; 0 for all."),
     ] = None,
     by: Annotated[
         Table | None,
         typer.Option(
-            help="Show one longer table: layers by self time, their types, or their tree."
+            metavar="layer|type|tree",
+            help="Show one longer table: layers by self time, their types, or their tree.",
         ),
     ] = None,
     group_by: Annotated[
@@ -61,7 +55,13 @@ def report(
     to: To = None,
     force: Force = False,
 ) -> None:
-    """Show where the time went, by layer."""
+    """Show where the time went, by layer.
+
+    Examples:
+        profiling-daemon report first.capture
+        profiling-daemon report first.capture --by type --skip 5
+        profiling-daemon report first.capture --from 2s --to 10s --html report.html
+    """
     from profiling_daemon.cli import report, report_view
 
     view = report_view.View(top, by, group_by, counters)
@@ -85,7 +85,11 @@ def diff(
     to: To = None,
     json: Json = False,
 ) -> None:
-    """Compare two captures, layer by layer."""
+    """Compare two captures, layer by layer.
+
+    Examples:
+        profiling-daemon diff old.capture new.capture --skip 5 --fail-over 10%
+    """
     from profiling_daemon.cli import diff
 
     raise typer.Exit(diff.diff(old, new, fail_over, json, selection_of(skip, from_, to)))
@@ -108,7 +112,9 @@ def export(
     format: Annotated[
         Format | None,
         typer.Option(
-            help="By default csv or parquet if OUT ends that way, and otherwise perfetto."
+            metavar="FORMAT",
+            help="perfetto, csv or parquet. By default csv or parquet if OUT ends that way, "
+            "and otherwise perfetto.",
         ),
     ] = None,
     skip: Skip = None,
@@ -116,7 +122,12 @@ def export(
     to: To = None,
     force: Force = False,
 ) -> None:
-    """Convert a capture for Perfetto, a spreadsheet or a query engine."""
+    """Convert a capture for Perfetto, a spreadsheet or a query engine.
+
+    Examples:
+        profiling-daemon export first.capture -o first.pftrace
+        profiling-daemon export first.capture -o part.csv --from 2s --to 10s
+    """
     if str(output) == "-":
         raise typer.BadParameter("for standard output, give -o /dev/stdout")
     if output.suffix.lower() == ".json" and not format:
@@ -130,7 +141,11 @@ def export(
 
 
 def dump(file: CaptureFile) -> None:
-    """List a capture's packets and timeline records."""
+    """List a capture's packets and timeline records.
+
+    Examples:
+        profiling-daemon dump first.capture
+    """
     from profiling_daemon.cli import dump
 
     dump.dump(file)

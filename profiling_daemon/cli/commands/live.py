@@ -18,14 +18,23 @@ from profiling_daemon.cli.options import (
 
 
 def status(json: Json = False, connect: Connect = None, tls: Tls = None) -> None:
-    """Show runtimes, clients and drops."""
+    """Show runtimes, clients and drops.
+
+    Examples:
+        profiling-daemon status
+        profiling-daemon status --json --connect unix:/tmp/board.sock
+    """
     from profiling_daemon.cli import loop, status
 
     loop.run(status.status(connect, tls, json))
 
 
 def counters(json: Json = False, connect: Connect = None, tls: Tls = None) -> None:
-    """List every counter."""
+    """List every counter.
+
+    Examples:
+        profiling-daemon counters
+    """
     from profiling_daemon.cli import loop, status
 
     loop.run(status.counters(connect, tls, json))
@@ -44,14 +53,24 @@ def watch(
     connect: Connect = None,
     tls: Tls = None,
 ) -> None:
-    """Stream counter values, following runtimes as they come."""
+    """Stream counter values, following runtimes as they come.
+
+    Examples:
+        profiling-daemon watch 'CPU*' 'Memory used' --period 100ms
+        profiling-daemon watch --json --duration 30s
+    """
     from profiling_daemon.cli import loop, watch
 
     loop.run(watch.watch(connect, tls, tuple(patterns or ()), period, duration, json))
 
 
 def top(period: Period = as_typed("1s"), connect: Connect = None, tls: Tls = None) -> None:
-    """Show runtimes, their slowest layers and the machine, live."""
+    """Show runtimes, their slowest layers and the machine, live.
+
+    Examples:
+        profiling-daemon top
+        profiling-daemon top --connect tls:board.local:7700 --tls certs/client
+    """
     from profiling_daemon.cli import loop, top
 
     loop.run(top.top(connect, tls, period))
@@ -75,6 +94,9 @@ def metrics(
     """Serve counters and latencies to Prometheus.
 
     It samples every second, and never turns a timeline on.
+
+    Examples:
+        profiling-daemon metrics --listen 0.0.0.0:9464
     """
     from profiling_daemon.cli import loop, metrics
 

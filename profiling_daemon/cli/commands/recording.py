@@ -13,6 +13,7 @@ from profiling_daemon.cli.options import (
     Tls,
     as_typed,
     duration_option,
+    number_option,
 )
 
 Command = Annotated[
@@ -47,7 +48,7 @@ def run(
     connect: Connect = None,
     tls: Tls = None,
 ) -> None:
-    """Profile a PyTorch, ONNX Runtime, LiteRT or Arm NN program, and report.
+    """Profile a PyTorch, ONNX Runtime, LiteRT or Arm NN program.
 
     \b
     With no edit, in any Python 3.11 or later that the command starts:
@@ -58,8 +59,8 @@ def run(
     Also Arm NN programs that set m_EnableProfiling, and the spans of a
     Python program that makes a profiling_daemon.Runtime().
 
-    Only the program and its children are touched. A daemon is started if none runs. The exit
-    status is the program's.
+    Only the program and its children are touched. A daemon is started if none runs. The report
+    follows the program's end, and the exit status is the program's.
 
     \b
     Arm NN's timeline has risks for the program, which --no-timeline avoids:
@@ -71,6 +72,10 @@ def run(
       daemon has turned the timeline off by then, as it tries to;
     - a layer name that is not ASCII makes LoadNetwork fail;
     - after 15 networks are unloaded, every load and inference fails.
+
+    Examples:
+        profiling-daemon run -- python app.py
+        profiling-daemon run -o first.capture -- ./classifier --model net.tflite
     """
     from profiling_daemon.cli import run
 
@@ -96,11 +101,14 @@ def exec(
         ),
     ] = False,
 ) -> None:
-    """Become a program, with its Python frameworks profiled: for a service.
+    """Become a service's program, with its frameworks profiled.
 
     PyTorch, ONNX Runtime and LiteRT then show in `top`, `record` and `metrics`, whenever a daemon
     runs. The program keeps this process's id, signals and descriptors. No daemon is started, and
     nothing is recorded or printed.
+
+    Examples:
+        profiling-daemon exec -- python -m camera
     """
     from profiling_daemon.cli.become import become
 
@@ -122,7 +130,7 @@ def record(
     ] = False,
     pid: Annotated[
         int | None,
-        typer.Option(min=1, max=2**32 - 1, metavar="PID", help="Only this process's runtimes."),
+        number_option(1, 2**32 - 1, "PID", "Only this process's runtimes."),
     ] = None,
     duration: Duration = None,
     last: Annotated[
@@ -132,7 +140,12 @@ def record(
     connect: Connect = None,
     tls: Tls = None,
 ) -> None:
-    """Save counters and every flowing timeline to a file."""
+    """Save counters and every flowing timeline to a file.
+
+    Examples:
+        profiling-daemon record -o busy.capture --timeline --duration 30s
+        profiling-daemon record -o spike.capture --last 10s
+    """
     if last and (timeline or duration or counter):
         raise typer.BadParameter(
             "--last saves what has already flowed; it takes no --timeline, --duration or --counter"

@@ -6,7 +6,13 @@ from typing import Annotated
 import typer
 
 from profiling_daemon.address import Address
-from profiling_daemon.cli.options import Force, address_option, as_typed, duration_option
+from profiling_daemon.cli.options import (
+    Force,
+    address_option,
+    as_typed,
+    duration_option,
+    number_option,
+)
 
 
 def serve(
@@ -38,7 +44,12 @@ def serve(
     ] = False,
     until_idle: Annotated[bool, typer.Option("--until-idle", hidden=True)] = False,
 ) -> None:
-    """Run the daemon."""
+    """Run the daemon.
+
+    Examples:
+        profiling-daemon serve
+        profiling-daemon serve --listen tls:0.0.0.0:7700 --tls certs/board.local
+    """
     from profiling_daemon.cli.serve import become_daemon
 
     flags = {
@@ -72,11 +83,16 @@ def certs(
         ),
     ] = None,
     days: Annotated[
-        int, typer.Option(min=1, max=3650, metavar="N", help="How long they are valid.")
+        int, number_option(1, 3650, "N", "How long they are valid, up to 3650 days.")
     ] = 825,
     force: Force = False,
 ) -> None:
-    """Make the certificates for tls: addresses."""
+    """Make the certificates for tls: addresses.
+
+    Examples:
+        profiling-daemon certs certs --host board.local
+        profiling-daemon certs certs --client alice
+    """
     if not host and not client:
         raise typer.BadParameter(
             "give --host for a daemon's certificate, or --client for a client's"
@@ -96,7 +112,11 @@ def demo(
     ] = None,
     force: Force = False,
 ) -> None:
-    """Take a tour that needs no Arm NN."""
+    """Take a tour that needs no Arm NN.
+
+    Examples:
+        profiling-daemon demo --duration 10s -o tour
+    """
     from profiling_daemon.cli import demo
 
     demo.demo(duration, output, force)
