@@ -116,6 +116,10 @@ class Structure:
             _settle(owners, network, block)
         return owners
 
+    def owners_among(self, entities: Iterable[int]) -> dict[int, Owner | None]:
+        """Part of `owners`, without the work for the rest. It does not apply late links."""
+        return {entity: self._owners[entity] for entity in entities if entity in self._owners}
+
     def _label_link(self, link: Relationship) -> bool:
         if link.attribute == self.words.get(Word.TYPE):
             return self._type_link(link)

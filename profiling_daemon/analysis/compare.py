@@ -19,10 +19,10 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
+from statistics import median, quantiles
 from typing import NamedTuple
-
-import numpy as np
 
 from profiling_daemon.analysis.model import Layer
 from profiling_daemon.analysis.report import Document
@@ -38,12 +38,12 @@ _MAD_TO_SIGMA = 1.4826  # from a median absolute deviation to a standard one, fo
 _LEAST_IMPACT = 0.02
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class _NetworkInProcess:
     process: str
     summary: NetworkSummary
 
-    @property
+    @cached_property
     def layer_names(self) -> set[str | None]:
         return {layer.name for layer in self.summary.layers}
 
@@ -62,11 +62,14 @@ def _noise(values: Distribution) -> float | None:
     """
     if values.count < FEWEST_EXECUTIONS:
         return None
-    thinned = np.array(values.thinned)
-    blocks = np.array_split(thinned, min(_BLOCKS, len(thinned)))
-    medians = np.array([np.median(block) for block in blocks])
-    between_blocks = _MAD_TO_SIGMA * np.median(abs(medians - np.median(medians)))
-    low, high = np.percentile(thinned, [25, 75])
+    thinned = values.thinned
+    blocks = min(_BLOCKS, len(thinned))
+    size, longer_blocks = divmod(len(thinned), blocks)
+    bounds = [block * size + min(block, longer_blocks) for block in range(blocks + 1)]
+    medians = [median(thinned[first:past]) for first, past in itertools.pairwise(bounds)]
+    middle = median(medians)
+    between_blocks = _MAD_TO_SIGMA * median([abs(each - middle) for each in medians])
+    low, _, high = quantiles(thinned, method="inclusive")
     of_sampling = (high - low) / math.sqrt(values.count)
     return float(max(between_blocks, of_sampling))
 

@@ -133,7 +133,7 @@ def _figures(values: Distribution) -> Document:
         return {"count": 0, "total_ns": 0, "mean_ns": None, **dict.fromkeys(_PERCENTILES)}
     # Rounded in whole numbers, since a float would lose digits.
     mean_ns = (2 * values.total + values.count) // (2 * values.count)
-    percentiles = {key: values.percentile(percent) for key, percent in _PERCENTILES.items()}
+    percentiles = dict(zip(_PERCENTILES, values.percentiles(_PERCENTILES.values()), strict=True))
     return {"count": values.count, "total_ns": values.total, "mean_ns": mean_ns, **percentiles}
 
 

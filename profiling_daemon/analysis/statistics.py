@@ -10,6 +10,7 @@ whenever there are more than a plot can show.
 
 import array
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,32 +21,55 @@ from profiling_daemon.analysis.model import Ints
 _EXACT_VALUES = 1 << 17
 _KEPT_BITS = 11
 _THINNED_VALUES = 2048
+_FEW_VALUES = 64  # Python deals with so many faster than NumPy can be called
 _MAX_BUCKETS = 512
+_NO_VALUES: Ints = np.empty(0, np.int64)
+_SMALLEST = -(2**63)
+_LARGEST = 2**63 - 1
 
 
 class Distribution:
-    """Percentiles of whole numbers. Count, total, least and greatest are always exact."""
+    """Percentiles of whole numbers. Count, total, least and greatest are always exact.
+
+    Each of 50,000 layers may have one, so a small one is kept small, and does without NumPy, whose
+    every call takes microseconds.
+    """
+
+    __slots__ = (
+        "_greatest",
+        "_least",
+        "_rounded",
+        "_rounded_counts",
+        "_stride",
+        "_thinned",
+        "_unrounded",
+        "count",
+        "total",
+    )
 
     def __init__(self) -> None:
         self.count = 0
         self.total = 0
-        self.thinned = array.array("q")  # evenly spaced values, in the order in which they came
-        self._stride = 1  # from one value of `thinned` to the next
         self._unrounded = array.array("q")
-        self._rounded: Ints = np.empty(0, np.int64)  # sorted and distinct
-        self._rounded_counts: Ints = np.empty(0, np.int64)
+        self._thinned: array.array[int] | None = None  # None while `_unrounded` can stand for it
+        self._stride = 1  # from one value of `thinned` to the next
+        self._rounded = _NO_VALUES  # sorted and distinct
+        self._rounded_counts = _NO_VALUES
         # The extremes of the values that have been rounded, as they were before.
-        self._least = int(np.iinfo(np.int64).max)
-        self._greatest = int(np.iinfo(np.int64).min)
+        self._least = _LARGEST
+        self._greatest = _SMALLEST
 
-    def add(self, values: Ints) -> None:
-        next_kept = -self.count % self._stride
-        self.thinned.frombytes(values[next_kept :: self._stride].tobytes())
-        while len(self.thinned) > _THINNED_VALUES:
-            self.thinned = self.thinned[::2]
-            self._stride *= 2
+    @property
+    def thinned(self) -> Sequence[int]:
+        """Evenly spaced values, in the order in which they came."""
+        return self._unrounded if self._thinned is None else self._thinned
+
+    def add(self, values: Ints, total: int | None = None) -> None:
+        """Adds values. A caller that knows their total saves time by giving it."""
+        if self._thinned is not None or self.count + len(values) > _THINNED_VALUES:
+            self._thin(values)
         self.count += len(values)
-        self.total += exact_sum(values)
+        self.total += exact_sum(values) if total is None else total
         self._unrounded.frombytes(values.tobytes())
         if len(self._unrounded) > _EXACT_VALUES:
             self._round()
@@ -54,6 +78,7 @@ class Distribution:
         """Adds all of another's values. They have no order in time, so `thinned` gets none."""
         if not other.count:
             return
+        self._thin(_NO_VALUES)
         self.count += other.count
         self.total += other.total
         self._unrounded.extend(other._unrounded)
@@ -66,16 +91,18 @@ class Distribution:
 
     def percentile(self, percent: int) -> int:
         """The value at the nearest rank. 0 gives the least, and 100 the greatest."""
-        values, counts = self.histogram()
-        rank = max(1, (self.count * percent + 99) // 100)
-        value = int(values[np.searchsorted(np.cumsum(counts), rank)])
-        if not len(self._rounded):
-            return value
-        if rank == 1:
-            return self._least
-        if rank == self.count:
-            return self._greatest
-        return min(max(value, self._least), self._greatest)
+        return self.percentiles([percent])[0]
+
+    def percentiles(self, percents: Iterable[int]) -> list[int]:
+        """Several percentiles, for the cost of one."""
+        ranks = [(self.count * percent + 99) // 100 or 1 for percent in percents]
+        if len(self._rounded):
+            return [self._rounded_at(rank) for rank in ranks]
+        if self.count <= _FEW_VALUES:
+            few = sorted(self._unrounded)
+            return [few[rank - 1] for rank in ranks]
+        many = np.sort(self._unrounded)
+        return [int(many[rank - 1]) for rank in ranks]
 
     def histogram(self) -> tuple[Ints, Ints]:
         """Distinct values in order, and how often each came."""
@@ -84,6 +111,24 @@ class Distribution:
         if self._unrounded:
             self._round()
         return self._rounded, self._rounded_counts
+
+    def _thin(self, new_values: Ints) -> None:
+        if self._thinned is None:
+            self._thinned = self._unrounded[:]
+        next_kept = -self.count % self._stride
+        self._thinned.frombytes(new_values[next_kept :: self._stride].tobytes())
+        while len(self._thinned) > _THINNED_VALUES:
+            self._thinned = self._thinned[::2]
+            self._stride *= 2
+
+    def _rounded_at(self, rank: int) -> int:
+        values, counts = self.histogram()
+        if rank == 1:
+            return self._least
+        if rank == self.count:
+            return self._greatest
+        value = int(values[np.searchsorted(np.cumsum(counts), rank)])
+        return min(max(value, self._least), self._greatest)
 
     def _round(self) -> None:
         exact = np.array(self._unrounded)
@@ -108,9 +153,18 @@ class Distribution:
 
 def exact_sum(values: Ints) -> int:
     """Adds values up, even past 64 bits, as a few clock readings already are."""
+    if len(values) <= _FEW_VALUES:
+        return int(sum(values.tolist()))
     high_halves = int((values >> 32).sum())
     low_halves = int((values & 0xFFFF_FFFF).sum())
     return (high_halves << 32) + low_halves
+
+
+def exact_sums(values: Ints, firsts: Ints) -> list[int]:
+    """`exact_sum` of each part, where `firsts` says at which index each begins. None is empty."""
+    high_halves = np.add.reduceat(values >> 32, firsts).tolist()
+    low_halves = np.add.reduceat(values & 0xFFFF_FFFF, firsts).tolist()
+    return [(high << 32) + low for high, low in zip(high_halves, low_halves, strict=True)]
 
 
 def _run_starts(values: Ints) -> Ints:

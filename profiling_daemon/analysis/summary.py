@@ -4,6 +4,7 @@ Of an execution's attributes, instruments' measurements are kept as distribution
 splits the inferences into a few groups. The rest of what a program sets passes by.
 """
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -32,7 +33,7 @@ from profiling_daemon.analysis.model import (
     Subject,
 )
 from profiling_daemon.analysis.shape_groups import INPUT_SHAPES, ShapeGroups
-from profiling_daemon.analysis.statistics import Distribution, Series, exact_sum
+from profiling_daemon.analysis.statistics import Distribution, Series, exact_sums
 from profiling_daemon.client.events import Counter, Sample
 from protocol.extension import Clock, Refusal, ReplayEnd, RuntimeInfo, RuntimeLeft
 
@@ -49,17 +50,28 @@ class Timings:
     own_ns: int = 0
     first_start_ns: int = NONE  # puts layers in the order in which they run
     measurements: dict[Attribute, Distribution] = field(default_factory=dict)
-    # Of a layer's executions, those in which other layers ran.
+    # Of its executions, those in which layers ran.
     count_with_layers: int = 0
     total_with_layers_ns: int = 0
 
-    def add_layer(self, batch: Executions, part: slice) -> None:
-        """Keeps what only layers have."""
-        has_children = batch.has_children[part]
-        count = np.count_nonzero(has_children)
-        if count:
-            self.count_with_layers += int(count)
-            self.total_with_layers_ns += exact_sum(batch.duration[part][has_children])
+
+def _add_timings(timings: list[Timings], batch: Executions) -> None:
+    """Adds a batch to its subjects' timings. They may be thousands, so all are summed at once."""
+    firsts = np.array(batch.bounds[:-1])
+    totals = exact_sums(batch.duration, firsts)
+    own = exact_sums(batch.own, firsts)
+    first_starts = np.minimum.reduceat(batch.start, firsts).tolist()
+    counts_with_layers = np.add.reduceat(batch.has_children, firsts, dtype=np.int64).tolist()
+    totals_with_layers = exact_sums(batch.duration * batch.has_children, firsts)
+    for index, (first, past) in enumerate(itertools.pairwise(batch.bounds)):
+        each = timings[index]
+        each.durations.add(batch.duration[first:past], totals[index])
+        each.own_ns += own[index]
+        if first_starts[index] < each.first_start_ns:
+            each.first_start_ns = first_starts[index]
+        if counts_with_layers[index]:
+            each.count_with_layers += counts_with_layers[index]
+            each.total_with_layers_ns += totals_with_layers[index]
 
 
 class FirstInference(NamedTuple):
@@ -135,15 +147,15 @@ class RuntimeSummary:
     def timings(self, subject: Subject) -> Timings:
         """A subject's timings, which are begun if it is new."""
         match subject:
-            case Network():
-                network = self.network(subject)
-                network.inferences = network.inferences or Timings()
-                return network.inferences
             case Layer():
                 layers = self.network(subject.network).layers
                 if subject not in layers:
                     layers[subject] = Timings()
                 return layers[subject]
+            case Network():
+                network = self.network(subject)
+                network.inferences = network.inferences or Timings()
+                return network.inferences
             case Entity():
                 if subject not in self.entities:
                     self.entities[subject] = Timings()
@@ -284,19 +296,14 @@ class Summary:
         runtime = self.runtimes[batch.runtime.id]
         self._extend(int(batch.start.min()), int((batch.start + batch.duration).max()))
         grouping = self._grouping_columns(batch)
+        _add_timings([runtime.timings(subject) for subject in batch.subjects], batch)
         for subject, part in batch.groups():
-            timings = runtime.timings(subject)
-            timings.durations.add(batch.duration[part])
-            timings.own_ns += exact_sum(batch.own[part])
-            timings.first_start_ns = min(timings.first_start_ns, int(batch.start[part].min()))
             if isinstance(subject, Network):
                 network = runtime.network(subject)
                 network.add_inferences(
                     batch.start[part], batch.duration[part], batch.between_layers(part)
                 )
                 network.groups.add(batch, part, grouping.get(subject, []))
-            elif isinstance(subject, Layer):
-                timings.add_layer(batch, part)
         for column in batch.attributes:
             if column.attribute.measured and not isinstance(column.values, list):
                 measurements = runtime.timings(column.subject).measurements

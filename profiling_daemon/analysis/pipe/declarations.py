@@ -2,7 +2,7 @@
 
 Labels and event classes are taken from every packet, since a backend may name an entity anywhere.
 Networks and layers need `Structure`, which reads record by record and is slow. So it gets only the
-few packets that `protocol/sifting.py` picks, by that module's rule applied to whole columns.
+links of the few packets that `protocol/sifting.py` picks, by that module's rule applied to columns.
 
 All GUIDs here are signed, as in the columns.
 """
@@ -12,16 +12,17 @@ from collections.abc import Iterable
 import numpy as np
 
 from profiling_daemon.analysis.model import NONE, Ints
-from profiling_daemon.analysis.pipe.records import Records
+from profiling_daemon.analysis.pipe.records import Links, Records
 from profiling_daemon.analysis.pipe.tables import GuidTable, Mask, no_ints, signed, unsigned
 from protocol.sifting import FAR_PACKETS, may_declare
 from protocol.structure import Structure
-from protocol.timeline import STATIC, Link, decode_records
+from protocol.timeline import STATIC, Link, Relationship
 from protocol.vocabulary import DECLARATIONS, Word
 
 _UNDECLARED_WORD = NONE - 1  # equals no GUID, and not NONE either
 _SPARE_LABEL_BYTES = 1 << 20  # of labels that nothing is known to need, in a live reader
 _LABEL_OVERHEAD = 256
+_LINKS = np.array(list(Link), np.object_)  # by their numbers
 
 
 class KnownDeclarations:
@@ -37,6 +38,7 @@ class KnownDeclarations:
         self._marked = marked
         self._distance = FAR_PACKETS  # of the next packet from the last trigger
         self._size_when_pruned = 0
+        self._indexed_backend_word = -1
 
     def word(self, word: Word) -> int:
         """The GUID that this runtime gave a word of the vocabulary."""
@@ -51,6 +53,12 @@ class KnownDeclarations:
 
     def layer_type(self, layer: int) -> str | None:
         return self._structure.layer_type(unsigned(layer))
+
+    def awaiting_text(self, entity: int) -> bool:
+        """Whether a label that one of an entity's properties refers to has yet to come."""
+        labels = self._structure.labels
+        properties = self._structure.properties.get(unsigned(entity), {})
+        return not (labels.keys() >= properties.keys() and labels.keys() >= {*properties.values()})
 
     def event_classes(self, name: Word) -> Ints:
         """The GUIDs of the event classes that have this name."""
@@ -77,19 +85,19 @@ class KnownDeclarations:
         """Takes note of a timeline directory, which is a trigger."""
         self._distance = 0
 
-    def read(self, records: Records) -> bool:
-        """Takes a batch's declarations, and says whether there was any news."""
+    def read(self, records: Records) -> set[int] | None:
+        """Takes a batch's declarations. If there was news, returns the entities that links named.
+
+        Others may have news too, if they were `awaiting_text`.
+        """
         size_before = self._structure.size
         self._read_labels(records)
         self._read_event_classes(records)
-        structural = False
         picked = self._marked_packets(records) if self._marked else self._sift(records)
-        for packet in picked.tolist():
-            decoded = decode_records(records.body(packet), records.order, records.thread_id_size)
-            structural |= self._structure.read(decoded)
-        if structural:
-            self._index()
-        return structural or self._structure.size != size_before
+        mentioned = self._read_structure(records, picked) if len(picked) else set()
+        if not mentioned and self._structure.size == size_before:
+            return None
+        return mentioned
 
     @property
     def crowded(self) -> bool:
@@ -133,6 +141,23 @@ class KnownDeclarations:
         for guid, name in zip(classes.guid.tolist(), classes.name.tolist(), strict=True):
             self._structure.event_classes[unsigned(guid)] = unsigned(name)
 
+    def _read_structure(self, records: Records, packets: Ints) -> set[int]:
+        """Gives the structure these packets' links. Returns the entities named, if any was news."""
+        structure = self._structure
+        size_before = structure.size
+        marks = records.entities.at[records.entities.guid == signed(DECLARATIONS.guid)]
+        if np.isin(records.packet_of(marks), packets).any():
+            structure.read([DECLARATIONS])
+        kinds, links = _structure_links(records, packets)
+        columns = (links.guid, links.head, links.tail, links.attribute)
+        fields = [column.view(np.uint64).tolist() for column in columns]
+        is_structural = structure.read(map(Relationship, _LINKS[kinds], *fields))
+        if not is_structural and structure.size == size_before:
+            return set()
+        mentioned = np.union1d(links.head, links.tail[kinds == Link.RETENTION])
+        self._index(mentioned.view(np.uint64).tolist())
+        return set(mentioned.tolist())
+
     def _marked_packets(self, records: Records) -> Ints:
         entities = records.entities
         marks = entities.at[entities.guid == signed(DECLARATIONS.guid)]
@@ -158,11 +183,15 @@ class KnownDeclarations:
         links = np.concatenate([labels.at, records.links[Link.RETENTION].at])
         return np.flatnonzero(may_declare(distance, eventless) & _packets_with(records, links))
 
-    def _index(self) -> None:
-        """Copies from the structure what is asked about whole columns."""
+    def _index(self, mentioned: list[int]) -> None:
+        """Copies from the structure what is asked about whole columns, as far as it has changed."""
         structure = self._structure
         backend_word = structure.words.get(Word.BACKEND, -1)
-        owners = structure.owners()
+        if structure.last_late_link or backend_word != self._indexed_backend_word:
+            owners = structure.owners()
+        else:
+            owners = structure.owners_among(mentioned)
+        self._indexed_backend_word = backend_word
         layers = []
         networks = []
         backends = []
@@ -175,11 +204,25 @@ class KnownDeclarations:
         self.workload_networks.add(workloads, _column(networks))
         self.workload_backends.add(workloads, _column(backends))
         self.networks = _column(structure.networks)
-        self.numbered_entities = _column(guid for guid in structure.properties if guid < STATIC)
+        numbered = _column(
+            guid for guid in mentioned if guid < STATIC and guid in structure.properties
+        )
+        self.numbered_entities = np.union1d(self.numbered_entities, numbered)
 
 
 def _column(unsigned_guids: Iterable[int]) -> Ints:
     return np.fromiter(unsigned_guids, np.uint64).view(np.int64)
+
+
+def _structure_links(records: Records, packets: Ints) -> tuple[Ints, Links]:
+    """The links in these packets that may declare structure, in order, after the kind of each."""
+    labels = records.links[Link.LABEL]
+    retentions = records.links[Link.RETENTION]
+    kinds = np.repeat([Link.LABEL, Link.RETENTION], [len(labels), len(retentions)])
+    links = labels.followed_by(retentions)
+    rows = np.flatnonzero(np.isin(records.packet_of(links.at), packets))
+    rows = rows[np.argsort(links.at[rows])]
+    return kinds[rows], links[rows]
 
 
 def _packets_with(records: Records, places: Ints) -> Mask:

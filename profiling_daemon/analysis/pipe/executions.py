@@ -169,7 +169,7 @@ class ExecutionAssembler:
         bounds = np.append(firsts, len(order))
         subjects = self._subjects_of(identities[firsts])
         self._layers_run.update(subject for subject in subjects if isinstance(subject, Layer))
-        self._place_layers(intervals, subjects, bounds)
+        self._place_layers(intervals, identities.kind == KindCode.LAYER, subjects, bounds)
         # An instant has the GUID of its entity, whose attributes are not the instant's.
         owners = np.where(identities.kind == KindCode.INSTANT, NONE, intervals.guid)
         return Executions(
@@ -220,8 +220,9 @@ class ExecutionAssembler:
     def _subjects_of(self, identities: Identities) -> list[Subject]:
         subjects: list[Subject] = []
         columns = (key.tolist() for key in _subject_key(identities))
+        of_layer = KindCode.LAYER.value  # read once, as an enum's members are slow to get
         for kind, network, subject, backend in zip(*columns, strict=True):
-            if kind == KindCode.LAYER:
+            if kind == of_layer:
                 subjects.append(self.subjects.layer(network, subject, backend))
             elif kind == KindCode.INFERENCE:
                 subjects.append(self.subjects.network(network))
@@ -231,10 +232,11 @@ class ExecutionAssembler:
                 subjects.append(self.subjects.entity(Kind.INSTANT, subject))
         return subjects
 
-    def _place_layers(self, intervals: Intervals, subjects: list[Subject], bounds: Ints) -> None:
+    def _place_layers(
+        self, intervals: Intervals, is_layer: Mask, subjects: list[Subject], bounds: Ints
+    ) -> None:
         """Tells `subjects` what was around each layer's earliest execution, where that is known."""
         counts = np.diff(bounds)
-        is_layer = np.repeat([isinstance(subject, Layer) for subject in subjects], counts)
         earliest = np.repeat([self.subjects.earliest_start(each) for each in subjects], counts)
         rows = np.flatnonzero(is_layer & (intervals.start <= earliest))
         if not len(rows):
@@ -247,15 +249,17 @@ class ExecutionAssembler:
         order = order[((outer == NONE) | around.understood)[order]]
         chosen = order[group_starts(group[order])]
         sightings = []
-        for each, outer_subject in zip(chosen, self._subjects_of(around[chosen]), strict=True):
-            layer = subjects[group[each]]
+        for index, start, execution, outer_subject in zip(
+            group[chosen].tolist(),
+            intervals.start[rows[chosen]].tolist(),
+            intervals.guid[rows[chosen]].tolist(),
+            self._subjects_of(around[chosen]),
+            strict=True,
+        ):
+            layer = subjects[index]
             assert isinstance(layer, Layer)
-            sighting = Sighting(
-                start=int(intervals.start[rows[each]]),
-                execution=int(intervals.guid[rows[each]]),
-                around=outer_subject if isinstance(outer_subject, Layer) else None,
-            )
-            sightings.append((layer, sighting))
+            parent = outer_subject if isinstance(outer_subject, Layer) else None
+            sightings.append((layer, Sighting(start, execution, parent)))
         self.subjects.place_layers(sightings)
 
 

@@ -117,10 +117,6 @@ class Records:
     def packet_of(self, at: Ints) -> Ints:
         return np.searchsorted(self.packet_ends, at, side="right")
 
-    def body(self, packet: int) -> bytes:
-        start = self.body_starts[packet] * WORD_SIZE
-        return self.data[start : self.packet_ends[packet] * WORD_SIZE]
-
     def _columns(self, layout: RecordLayout, at: Ints, *names: str) -> list[Ints]:
         """The records' places, and then each of the named fields."""
         return [at, *(self._field(layout, at, name) for name in names)]

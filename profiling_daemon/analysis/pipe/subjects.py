@@ -15,11 +15,9 @@ from profiling_daemon.analysis.model import NONE, Entity, Kind, Layer, Network, 
 from profiling_daemon.analysis.pipe.declarations import KnownDeclarations
 from profiling_daemon.analysis.pipe.tables import unsigned
 
-
-class _LayerKey(NamedTuple):
-    network: int
-    layer: int
-    backend: int  # the label of its name
+# The GUIDs of a network and a layer, and the label of a backend's name. One is made for each layer
+# in each batch, so it is a bare tuple.
+_LayerKey = tuple[int, int, int]
 
 
 class Sighting(NamedTuple):
@@ -37,7 +35,11 @@ class Subjects:
         self._declarations = declarations
         self._networks: dict[int, Network] = {}
         self._layers: dict[_LayerKey, Layer] = {}
+        self._keys_of: dict[int, tuple[_LayerKey, ...]] = {}  # by the layer's GUID
+        self._awaiting_text: set[_LayerKey] = set()
         self._earliest: dict[Layer, Sighting] = {}
+        # Layers whose parent is not known to have run before them. Every circle has one of these.
+        self._ahead_of_parent: set[Layer] = set()
         # A backend may make up names without end, so an entity lasts only while a view holds it.
         self._entities: WeakValueDictionary[tuple[Kind, int], Entity] = WeakValueDictionary()
         self._unnamed_entities: WeakValueDictionary[tuple[Kind, int], Entity]
@@ -51,11 +53,14 @@ class Subjects:
         return self._networks[guid]
 
     def layer(self, network: int, guid: int, backend: int) -> Layer:
-        key = _LayerKey(network, guid, backend)
-        if key not in self._layers:
-            self._layers[key] = Layer(self.network(network), order=guid)
+        key = (network, guid, backend)
+        layer = self._layers.get(key)
+        if layer is None:
+            layer = Layer(self.network(network), order=guid)
+            self._layers[key] = layer
+            self._keys_of[guid] = (*self._keys_of.get(guid, ()), key)
             self._describe_layer(key)
-        return self._layers[key]
+        return layer
 
     def entity(self, kind: Kind, label: int) -> Entity:
         """A backend's entity or instant, which is known by the label of its name."""
@@ -72,11 +77,18 @@ class Subjects:
         """The labels that name the entities which some view still holds."""
         return [label for _, label in self._entities]
 
-    def rename(self) -> None:
-        """Brings names, types and backends up to date with the declarations."""
+    def rename(self, mentioned: set[int]) -> None:
+        """Brings names, types and backends up to date with the declarations.
+
+        `mentioned` has the entities that new links name.
+        """
         for guid, network in self._networks.items():
             network.name = self._declarations.name(guid)
-        for key in self._layers:
+        for guid in mentioned:
+            self._awaiting_text.update(self._keys_of.get(guid, ()))
+        outdated = self._awaiting_text
+        self._awaiting_text = set()
+        for key in outdated:
             self._describe_layer(key)
         for (kind, label), entity in list(self._unnamed_entities.items()):
             entity.name = self._declarations.text(label)
@@ -90,26 +102,35 @@ class Subjects:
 
     def place_layers(self, sightings: Iterable[tuple[Layer, Sighting]]) -> None:
         """Gives each layer the parent that it had in its earliest execution so far."""
-        moved = False
         for layer, sighting in sightings:
             if layer not in self._earliest or _rank(sighting) < _rank(self._earliest[layer]):
                 self._earliest[layer] = sighting
-                moved = True
-        if moved:
-            for layer, sighting in self._earliest.items():
-                layer.parent = sighting.around
-            self._break_circles()
+                self._ahead_of_parent.add(layer)
+        for layer in self._ahead_of_parent:
+            layer.parent = self._earliest[layer].around
+        self._ahead_of_parent = set(filter(self._is_ahead_of_parent, self._ahead_of_parent))
+        self._break_circles()
+
+    def _is_ahead_of_parent(self, layer: Layer) -> bool:
+        if layer.parent is None:
+            return False
+        of_parent = self._earliest.get(layer.parent)
+        return of_parent is None or _rank(self._earliest[layer]) <= _rank(of_parent)
 
     def _describe_layer(self, key: _LayerKey) -> None:
+        _, guid, backend = key
         layer = self._layers[key]
-        layer.name = self._declarations.name(key.layer)
-        layer.type = self._declarations.layer_type(key.layer)
-        layer.backend = layer.backend or self._declarations.text(key.backend)
+        layer.name = self._declarations.name(guid)
+        layer.type = self._declarations.layer_type(guid)
+        layer.backend = layer.backend or self._declarations.text(backend)
+        lacks_backend = backend != NONE and layer.backend is None
+        if lacks_backend or self._declarations.awaiting_text(guid):
+            self._awaiting_text.add(key)
 
     def _break_circles(self) -> None:
         """Where parents lead in a circle, the layer that ran first becomes the outermost."""
         visited: set[Layer] = set()
-        for first in self._earliest:
+        for first in self._ahead_of_parent:
             path: list[Layer] = []
             layer: Layer | None = first
             while layer is not None and layer not in visited:

@@ -186,8 +186,9 @@ class RuntimeTimeline:
         return Records(data, ends, self._order, self._thread_id_size or _USUAL_THREAD_ID_SIZE)
 
     def _read(self, records: Records) -> Iterator[Finding]:
-        if self._declarations.read(records):
-            self._assembler.subjects.rename()
+        mentioned = self._declarations.read(records)
+        if mentioned is not None:
+            self._assembler.subjects.rename(mentioned)
         if len(records.malformed_packets):
             times = self._times_before(records, records.packet_ends[records.malformed_packets])
             yield Loss(Culprit.RUNTIME, _MALFORMED, self.info, times.tolist(), packets=len(times))
