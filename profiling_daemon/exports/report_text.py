@@ -47,7 +47,8 @@ def runtime_details(runtime: Document, report: Document) -> str:
     """What follows a runtime's process in its heading. Its name tells two in one process apart."""
     details = [runtime["pid"] and f"pid {runtime['pid']}", runtime["software"]]
     for other in report["runtimes"]:
-        if other["pid"] == runtime["pid"] and other["name"] != runtime["name"]:
+        is_namesake = (other["pid"], other["process"]) == (runtime["pid"], runtime["process"])
+        if is_namesake and other["name"] != runtime["name"]:
             details.append(f"as {runtime['name']}")
             break
     return ", ".join(filter(None, details))
