@@ -18,6 +18,7 @@ from profiling_daemon.analysis.model import (
     Topic,
     ValueType,
     backend_of,
+    counted_network,
 )
 from profiling_daemon.analysis.selection import describe, read_selected
 from profiling_daemon.analysis.shape_groups import INPUT_SHAPES
@@ -38,6 +39,10 @@ _Listed = TypeVar("_Listed", Layer, Entity)
 NO_TIMELINE = (
     "This capture has no timeline. Get one with `profiling-daemon run -- PROGRAM` or "
     "`record --timeline`, or set m_TimelineEnabled in the program."
+)
+ONLY_COUNTED = (
+    "This capture has no timeline, so its inferences are counted and not timed. Get one with "
+    "`profiling-daemon run -- PROGRAM`, `record --timeline` or `exec --timeline`."
 )
 _PERCENTILES = {"min_ns": 0, "p50_ns": 50, "p99_ns": 99, "max_ns": 100}
 
@@ -84,7 +89,7 @@ def why_empty(summary: Summary) -> str:
     topics = {note.topic for runtime in summary.runtimes.values() for note in runtime.end.notes}
     if Topic.PROFILE in topics:
         return "Its profile holds no timed inference."
-    return NO_TIMELINE
+    return ONLY_COUNTED if any(map(counted_network, summary.counters)) else NO_TIMELINE
 
 
 def _selection(selected: Selected) -> Document:

@@ -163,7 +163,7 @@ def _conclude(request: Request, outcome: _Outcome) -> None:
 
 
 def _report(request: Request, outcome: _Outcome) -> None:
-    from profiling_daemon.analysis.report import NO_TIMELINE, document
+    from profiling_daemon.analysis.report import NO_TIMELINE, ONLY_COUNTED, document
     from profiling_daemon.cli.blame import blame_timeline
     from profiling_daemon.cli.report import read, warn_of_losses
     from profiling_daemon.cli.report_view import show
@@ -174,8 +174,8 @@ def _report(request: Request, outcome: _Outcome) -> None:
         _say_what_was_looked_for(request.adapters)
         return
     blame = blame_timeline(outcome.status, outcome.timelines, result)
-    if NO_TIMELINE in result["notes"]:
-        result["notes"].remove(NO_TIMELINE)
+    for advice in {NO_TIMELINE, ONLY_COUNTED}.intersection(result["notes"]):
+        result["notes"].remove(advice)
         if not blame:
             result["notes"].append(_why_no_inference(request, result["runtimes"]))
     show(result)

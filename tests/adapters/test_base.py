@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from profiling_daemon.adapters.networks import MAX_NAMESAKES, MAX_NETWORKS, input_attributes
+from profiling_daemon.analysis.report import ONLY_COUNTED
 from tests.adapters.helpers import counted, networks_by_name, runtime_notes
 from tests.adapters.tiny import with_tiny
 from tests.docs import example
@@ -94,6 +95,7 @@ def test_a_model_for_every_request_is_counted_and_bounded_with_the_timeline_off(
     assert (len(counts), sum(counts.values())) == (MAX_NETWORKS + 2, 2400)
     assert (counts["Model"], counts["Model #32"], counts["Model #33+"]) == (1, 1, 1200 - MAX_NAMESAKES)
     assert len(runtime_notes(report)) == 2
+    assert ONLY_COUNTED in report["notes"]
 
 
 def test_threads_that_meet_a_model_together_share_its_network(run):
