@@ -22,6 +22,7 @@ _SIDE_ROWS = 5  # types, measurements and a backend's events
 _LIST_ROWS = 8  # groups, other networks, notes and losses
 _ASKED_FOR_ROWS = 30  # the table that `--by` or `--group-by` names
 _LINES_FOR_NETWORKS = 60
+_NOTABLE_PART = 0.01  # of the longest network's time; less gets no tables where room is short
 _TABLES = {"layer": layer_grids.hottest, "type": layer_grids.types, "tree": layer_grids.tree}
 
 
@@ -75,12 +76,14 @@ def _networks_without_room(report: Document, view: View) -> list[tuple[Document,
         return []
     ranked = [(each, network) for each in report["runtimes"] for network in each["networks"]]
     ranked.sort(key=lambda pair: -pair[1]["inferences"]["total_ns"])
+    times_ns = [network["inferences"]["total_ns"] for _, network in ranked]
     lines = 0
     for position, (_, network) in enumerate(ranked):
         lines += len(report_text.network_lines(network)) + 3
         lines += sum(len(grid.rows) + 2 for grid in _grids(network, view) if grid.rows)
         if position and lines > _LINES_FOR_NETWORKS:
-            return ranked[position:]
+            notable = sum(time_ns >= times_ns[0] * _NOTABLE_PART for time_ns in times_ns)
+            return ranked[min(position, notable) :]
     return []
 
 
@@ -147,9 +150,9 @@ def _hints(report: Document, view: View, has_others: bool) -> list[str]:
     lines = []
     if is_nested:
         lines.append("Self leaves out the layers inside a layer. Its other times include them.")
-    options = []
     if has_others:
-        options.append("--by layer (every network)")
+        lines.append("`report FILE --by layer` shows the layers of every network.")
+    options = []
     if any(len(network["layers"]) > _LAYER_ROWS for network in networks):
         options.append("--top 0 (all rows)")
     if is_nested:

@@ -30,6 +30,8 @@ _HANG_NS = 3 * 10**9
 _HANG_FACTOR = 10
 _NOTABLE_SHARE = 0.05
 _MAX_PARTLY_COVERED = 3
+_DISTORTING_SHARE = 0.1
+_PLAIN_BACKENDS = ("CPU", "Python")  # it goes without saying that layers ran there
 
 counters = counter_text.table
 
@@ -116,8 +118,21 @@ def latency_lines(network: Document) -> list[str]:
         return [f"Latency: {_latencies(inferences)}"]
     return [
         f"Latency after the first: {_latencies(inferences['steady'])}",
-        f"The first inference took {format_duration(inferences['first_ns'])}.",
+        _first_line(network),
     ]
+
+
+def _first_line(network: Document) -> str:
+    """The tables include the first inference, so this says when it distorts them."""
+    inferences = network["inferences"]
+    first_ns = inferences["first_ns"]
+    line = f"The first inference took {format_duration(first_ns)}"
+    is_in_tables = network["inferences_with_layers"] == inferences["count"]
+    excess_ns = first_ns - inferences["steady"]["mean_ns"]
+    if is_in_tables and excess_ns > inferences["total_ns"] * _DISTORTING_SHARE:
+        part = first_ns / inferences["total_ns"]
+        return f"{line}, {part:.0%} of the time below. --skip 1 leaves it out."
+    return f"{line}."
 
 
 def _latencies(figures: Document) -> str:
@@ -141,7 +156,7 @@ def coverage_lines(network: Document) -> list[str]:
         lines.append(f"{backend} times cover handing work to the device, not the work itself.")
     if len(backends) == 1:
         [backend] = backends
-        if backend and backend != "CPU" and not is_launch_time(backend):
+        if backend and backend not in _PLAIN_BACKENDS and not is_launch_time(backend):
             lines.append(f"Every layer ran on {backend}.")
     return lines
 

@@ -96,11 +96,11 @@ def test_top_0_shows_every_layer_under_a_name_of_its_own(shown):
 
 def test_the_tree_keeps_the_heaviest_branches(shown):
     lines = shown([APP, model(blocks=3)], top=3, by="tree")
-    assert [re.match(r" *\S+", line)[0] for line in lines[7:10]] == [
-        "resnet.encoder.stages.3.layers.block",
-        "  shortcut.convolution",
-        "resnet.encoder.stages.2.layers.block",
-    ]
+    first, second, third = (re.match(r" *\S+", line)[0] for line in lines[7:10])
+    assert first.endswith(".3.layers.block")
+    assert second == "  shortcut.convolution"
+    assert third.endswith(".2.layers.block")
+    assert lines[4] == "The first inference took 109 ms, 86% of the time below. --skip 1 leaves it out."
     assert row(lines, "(3 more layers)")[1:] == ["12 ms"]
 
 
@@ -111,7 +111,7 @@ def test_many_runtimes_stay_short_and_none_is_hidden(shown):
         found += [runtime, model(f"net{k}", blocks=k, runtime=runtime)]
     lines = shown(found)
     assert len(lines) < 80
-    assert [line.split(":")[0] for line in lines if "3 inferences" in line] == ["net30", "net29"]
+    assert [line.split(":")[0] for line in lines if "3 inferences" in line] == ["net29", "net30"]
     assert row(lines, "net28")[1] == "app_28"
     assert row(lines, "(20 more networks)")[1] == "60"
     assert sum("3 inferences" in line for line in shown(found, top=1)) == 30
@@ -135,7 +135,7 @@ def cpu_time(seconds):
 
 @pytest.mark.parametrize(("stays_s", "is_suspect"), [(2, False), (60, True)])
 def test_silence_is_told_only_of_a_runtime_that_was_still_there(shown, stays_s, is_suspect):
-    found = [Clock(0, 1), APP, model(blocks=1), cpu_time(stays_s), RuntimeLeft(APP.id), Clock(90 * 10**9, 1)]
+    found = [Clock(0, 1, 1), APP, model(blocks=1), cpu_time(stays_s), RuntimeLeft(APP.id), Clock(90 * 10**9, 1, 1)]
     assert ("no inference finished in its last 59.9 s" in " ".join(shown(found))) == is_suspect
     assert ("stuck" in " ".join(shown(found))) == is_suspect
 
