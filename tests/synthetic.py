@@ -18,6 +18,11 @@ def write_inferences(path, inferences, network="net", process="app"):
             layers.append(Execution(name, now + BETWEEN_NS, now := now + BETWEEN_NS + duration, 7, "CPU"))
         executions.append(Execution(network, start, now, 7, layers=layers))
         now += 1000
+    return write_executions(path, executions, process)
+
+
+def write_executions(path, executions, process="app"):
+    """Each execution is an inference."""
     encoder = Encoder(Tracer(1), GuidGenerator())
     packets = encoder.begin() + encoder.encode([RecordedSpan(execution, None, 7) for execution in executions])
     path.write_bytes(p.encode(p.Metadata(42, process, hardware="can=marks")) + b"".join(packets))

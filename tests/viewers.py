@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import itertools
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -73,11 +72,27 @@ def open_trace(path):
         yield engine.query
 
 
-def browser_dom(page):
-    """The page as Chromium holds it after running any script in it."""
+@contextlib.contextmanager
+def chromium():
+    """The system's Chromium, driven by Playwright."""
+    from playwright.sync_api import sync_playwright
+
     require(shutil.which("chromium"), "Chromium is not installed")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
-    command = ["chromium", "--headless", "--disable-gpu", *quiet, f"--user-data-dir={page.parent}/browser"]
-    command += ["--no-sandbox"] * (os.geteuid() == 0)
-    options = {"capture_output": True, "text": True, "check": True, "timeout": 2 * TIMEOUT}
-    return subprocess.run([*command, "--dump-dom", page.as_uri()], **options).stdout
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@contextlib.contextmanager
+def tab(browser, path, width=1280, **options):
+    """Opens a file, and checks at the end that it logged no error and asked for nothing else."""
+    with browser.new_context(viewport={"width": width, "height": 900}, offline=True, **options) as context:
+        page = context.new_page()
+        page.set_default_timeout(1000 * TIMEOUT)
+        problems, requests = [], []
+        page.on("pageerror", problems.append)
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(path.as_uri())
+        yield page
+        assert problems == []
+        assert requests == [path.as_uri()]

@@ -40,11 +40,11 @@ def report(
 
         with created(html, force, path) as file:
             summary = read(path, view.group_by, selection)
-            file.write(render(summary, path.name).encode(errors="backslashreplace"))
+            result = document(summary)
+            file.write(render(summary, path.name, result).encode(errors="backslashreplace"))
         say(f"wrote {html}")
     else:
-        summary = read(path, view.group_by, selection)
-    result = document(summary)
+        result = document(read(path, view.group_by, selection))
     if as_json:
         print(json.dumps(result, indent=2))
     if as_json or html:

@@ -4,13 +4,9 @@ import contextlib
 import os
 import sys
 
+from profiling_daemon.escapes import printable
 
-def printable(text: object) -> str:
-    """The text with its control and direction characters turned into visible escapes."""
-    return "".join(
-        character if character.isprintable() else character.encode("unicode_escape").decode()
-        for character in str(text)
-    )
+__all__ = ["printable", "say", "silence_stdout"]
 
 
 def say(message: str) -> None:

@@ -8,12 +8,9 @@ from collections import Counter
 
 from profiling_daemon.analysis.model import is_launch_time
 from profiling_daemon.analysis.report import Document
-from profiling_daemon.exports import counter_text
 from profiling_daemon.exports.grid import (
-    Cell,
     Grid,
     Row,
-    Share,
     figure_columns,
     first,
     left_out,
@@ -32,8 +29,6 @@ _NOTABLE_SHARE = 0.05
 _MAX_PARTLY_COVERED = 3
 _DISTORTING_SHARE = 0.1
 _PLAIN_BACKENDS = ("CPU", "Python")  # it goes without saying that layers ran there
-
-counters = counter_text.table
 
 
 def origin_line(report: Document) -> str:
@@ -206,45 +201,6 @@ def overview(networks: list[tuple[Document, Document]], title: str, top: int = 0
         rows.append({title: left_out(len(rest), "network"), **summed})
     columns = text_columns(title, "Runtime") + figure_columns(*_FIGURES)
     return Grid(columns, rows, ("Mean", "p99", "Total", "Count"))
-
-
-def layers(network: Document) -> Grid:
-    """A network's layers. Type, Parent and Self appear only if some layer has one to show."""
-    listed = network["layers"]
-    texts = ["Layer"]
-    if any(layer["type"] for layer in listed):
-        texts.append("Type")
-    if any(layer["parent"] for layer in listed):
-        texts.append("Parent")
-    texts.append("Backend")
-    figures = ["Count", "Total"]
-    if any(layer["self_ns"] != layer["total_ns"] for layer in listed):
-        figures.append("Self")
-    figures += ["Share", "Mean", "p50", "p99"]
-
-    rows: list[dict[str, Cell]] = [
-        {
-            "Layer": name_of(layer),
-            "Type": layer["type"] or "",
-            "Parent": layer["parent"] or "",
-            "Backend": layer["backend"] or "",
-            "Self": format_duration(layer["self_ns"]),
-            "Share": Share(layer["share"]),
-            **figure_cells(layer),
-        }
-        for layer in listed
-    ]
-    between = network["between_layers"]
-    if listed and between["count"]:
-        rows.append(
-            {
-                "Layer": BETWEEN_LAYERS,
-                "Self": format_duration(between["total_ns"]),
-                "Share": Share(between["share"]),
-                **figure_cells(between),
-            }
-        )
-    return Grid(text_columns(*texts) + figure_columns(*figures), rows)
 
 
 def measurements(network: Document, top: int = 0) -> Grid:

@@ -1,6 +1,4 @@
 import csv
-import html
-import re
 import subprocess
 import sys
 
@@ -14,7 +12,7 @@ from tests.reports import inference_count, networks, report_of
 from tests.scripts import Script, Span, daemon_stream
 from tests.synthetic import write_inferences
 from tests.timelines import Loop
-from tests.viewers import browser_dom, perfetto
+from tests.viewers import perfetto
 
 HOSTILE = ['=HYPERLINK("x")', "<script>document.title='ran'</script>", "[bold]red[/]\x1b[2J\x07", "-1+1", "слой 🎉"]
 
@@ -100,20 +98,6 @@ def test_names_are_no_markup_or_escape_codes_in_the_terminal(hostile, command):
     assert r"[bold]red[/]\x1b[2J\x07" in output
     assert "слой 🎉" in output
     assert "\x1b" not in output
-
-
-def test_names_are_no_tags_in_a_real_browser(hostile, home):
-    cli("report", hostile, "--html", "page.html")
-    dom = browser_dom(home / "page.html")
-    assert html.escape(HOSTILE[1], quote=False) in dom
-    assert "<script" not in dom
-
-
-def test_the_page_has_its_table_and_plots_and_fetches_nothing(home):
-    cli("report", RECORDINGS / "two-threads.pipe", "--html", "page.html")
-    page = (home / "page.html").read_text()
-    assert all(text in page for text in ("a/conv1", "Inferences by latency", "Latency over time", "Inferences run"))
-    assert not re.search(r"\b(src|href)=|url\(|@import", page)
 
 
 def test_an_export_does_not_overwrite_or_leave_half_a_file(home):
