@@ -36,7 +36,9 @@ _VERDICTS = {
 }
 
 
-def diff(old: Path, new: Path, threshold: float | None, as_json: bool, selection: Selection) -> int:
+def diff(
+    old: Path, new: Path, threshold: float | None, as_json: bool, selection: Selection | None = None
+) -> int:
     result = compare(_read_inferences(old, selection), _read_inferences(new, selection), threshold)
     if as_json:
         print(json.dumps(result, indent=2))
@@ -52,7 +54,7 @@ def diff(old: Path, new: Path, threshold: float | None, as_json: bool, selection
     return REGRESSION if result["regression"] else 0
 
 
-def _read_inferences(path: Path, selection: Selection) -> Summary:
+def _read_inferences(path: Path, selection: Selection | None) -> Summary:
     summary = read(path, selection=selection)
     if summary.selected:
         say(f"{path}: {describe(summary.selected)}")

@@ -88,6 +88,12 @@ Force = Annotated[bool, typer.Option("--force", help="Overwrite the output if it
 CaptureFile = Annotated[
     Path, typer.Argument(metavar="FILE", help="A capture from `record`, `run` or Arm NN itself.")
 ]
+ProfileFile = Annotated[
+    Path,
+    typer.Argument(
+        metavar="FILE", help="A capture, or a JSON profile from Arm NN or ONNX Runtime."
+    ),
+]
 Skip = Annotated[
     int | None, number_option(0, None, "N", "Leave out each network's first N inferences.")
 ]

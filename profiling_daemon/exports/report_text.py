@@ -57,7 +57,7 @@ def runtime_line(runtime: Document) -> str:
     if warning or runtime["networks"] or runtime["entities"]:
         return warning
     if runtime["timeline_recorded"]:
-        return "Its timeline holds no finished inference."
+        return "It has no finished inference in what this report covers."
     return "No timeline of it was recorded."
 
 

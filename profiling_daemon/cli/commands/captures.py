@@ -11,6 +11,7 @@ from profiling_daemon.cli.options import (
     Force,
     From,
     Json,
+    ProfileFile,
     Skip,
     To,
     checked,
@@ -27,7 +28,7 @@ class Table(StrEnum):
 
 
 def report(
-    file: CaptureFile,
+    file: ProfileFile,
     top: Annotated[
         int | None,
         number_option(0, None, "N", "Show N rows of each table; 0 for all."),
@@ -69,8 +70,10 @@ def report(
 
 
 def diff(
-    old: Annotated[Path, typer.Argument(metavar="OLD", help="The capture to compare against.")],
-    new: Annotated[Path, typer.Argument(metavar="NEW", help="The capture to judge.")],
+    old: Annotated[
+        Path, typer.Argument(metavar="OLD", help="The capture or JSON profile to compare against.")
+    ],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The one to judge.")],
     fail_over: Annotated[
         float | None,
         typer.Option(
@@ -105,7 +108,7 @@ _FORMAT_OF_SUFFIX = {".csv": Format.CSV, ".parquet": Format.PARQUET}
 
 
 def export(
-    file: CaptureFile,
+    file: ProfileFile,
     output: Annotated[
         Path, typer.Option("-o", "--output", metavar="OUT", help="The file to write.")
     ],
