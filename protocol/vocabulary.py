@@ -60,3 +60,35 @@ class AttributeKind(StrEnum):
     NUMBER = "number"  # the tail is a signed 64-bit whole number
     TIME = "time"  # the tail is nanoseconds
     TEXT = "text"  # the tail is `TEXT_VALUE`
+
+
+# Starts the attribute of a data link that holds one piece of an inference's `Evidence`.
+EVIDENCE_PREFIX = "evidence:"
+
+
+class Evidence(StrEnum):
+    """What a producer saw of an inference's circumstances. One that is absent is not known.
+
+    The first eight are of its thread, from a reading before its start to one after its end.
+    """
+
+    CPU = "cpu_ns"
+    SYSTEM = "system_ns"  # the part of CPU in the kernel, which most kernels only sample by ticks
+    CPU_WAIT = "cpu_wait_ns"  # ready to run, and waiting for a core
+    MINOR_FAULTS = "minor_faults"
+    MAJOR_FAULTS = "major_faults"
+    VOLUNTARY_SWITCHES = "voluntary_switches"
+    INVOLUNTARY_SWITCHES = "involuntary_switches"
+    SLACK = "slack_ns"  # how much longer than the inference the time between the readings was
+    SHARED = "shared_thread"  # 1 if other tasks may have run in the thread meanwhile, or else 0
+    GC = "gc_ns"  # the part of the inference in which any thread was collecting garbage
+    OWN_GC = "own_gc_ns"  # the part of GC in which its own thread was
+
+    @property
+    def is_time(self) -> bool:
+        return self.endswith("_ns")
+
+
+# The name of the entity whose executions are garbage collections, and their one attribute.
+COLLECTION = "garbage collection"
+GENERATION = "generation"

@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from profiling_daemon.client.events import Counter, Sample
 from profiling_daemon.quantities import format_duration
 from protocol.extension import Clock, Refusal, ReplayEnd, RuntimeInfo, RuntimeLeft
+from protocol.vocabulary import COLLECTION, Evidence
 
 Ints = NDArray[np.int64]
 NONE = np.iinfo(np.int64).max  # stands in a column of ids where there is none
@@ -114,6 +115,11 @@ def has_starts(subject: Subject) -> bool:
     return isinstance(subject, Entity) or subject.has_starts
 
 
+def is_collection(subject: Subject) -> bool:
+    """Whether a subject's executions are garbage collections."""
+    return isinstance(subject, Entity) and subject.name == COLLECTION
+
+
 def is_launch_time(backend: str | None) -> bool:
     """Whether a backend's times only say how long it took to hand the work to a device."""
     return backend is not None and backend.endswith(" launch")
@@ -141,6 +147,12 @@ class Attribute:
     name: str
     type: ValueType
     measured: bool = False  # an instrument took it, whereas the program set the others
+    evidence: Evidence | None = None  # set only for those in `Executions.evidence`
+
+    @classmethod
+    def of_evidence(cls, evidence: Evidence) -> "Attribute":
+        value_type = ValueType.TIME if evidence.is_time else ValueType.NUMBER
+        return cls(evidence.value, value_type, evidence=evidence)
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,6 +213,7 @@ class Executions:
     has_children: NDArray[np.bool_]  # an inference may come without layers
     turn: Ints  # rises in the order in which executions, with all inside them, were reported
     attributes: list[AttributeValues] = field(default_factory=list)
+    evidence: list[AttributeValues] = field(default_factory=list)  # of inferences
 
     def groups(self) -> Iterator[tuple[Subject, slice]]:
         """Each subject, with its part of the columns."""
@@ -210,6 +223,14 @@ class Executions:
         """The own times of a network's inferences, leaving out those that came without layers."""
         return self.own[part][self.has_children[part]]
 
+    def evidence_in(self, part: slice) -> dict[Evidence, Ints]:
+        """A column of each kind of evidence, for one network's part. NONE is for not known."""
+        columns = {evidence: np.full(part.stop - part.start, NONE) for evidence in Evidence}
+        for found in self.evidence:
+            if found.attribute.evidence and part.start <= found.index[0] < part.stop:
+                columns[found.attribute.evidence][found.index - part.start] = found.values
+        return columns
+
     def only(self, keep: NDArray[np.bool_]) -> "Executions":
         """The batch with just some of its executions."""
         if keep.all():
@@ -218,6 +239,7 @@ class Executions:
         bounds = kept_before[self.bounds]
         new_index = np.where(keep, kept_before[:-1], NONE)
         attributes = [column.moved(new_index) for column in self.attributes]
+        evidence = [column.moved(new_index) for column in self.evidence]
         return Executions(
             self.runtime,
             subjects=list(itertools.compress(self.subjects, np.diff(bounds))),
@@ -231,6 +253,7 @@ class Executions:
             has_children=self.has_children[keep],
             turn=self.turn[keep],
             attributes=[column for column in attributes if len(column.index)],
+            evidence=[column for column in evidence if len(column.index)],
         )
 
     @classmethod
@@ -245,6 +268,7 @@ class Executions:
         rows = [executions[turn] for turn in turns]
         parents = {row.parent for row in rows}
         has_children = [row.id in parents or row.own < row.duration for row in rows]
+        columns = list(_attribute_columns(rows))
         return cls(
             runtime,
             subjects=list(turns_of),
@@ -257,7 +281,8 @@ class Executions:
             own=_column(row.own for row in rows),
             has_children=np.array(has_children, np.bool_),
             turn=_column(turns) + first_turn,
-            attributes=list(_attribute_columns(rows)),
+            attributes=[column for column in columns if not column.attribute.evidence],
+            evidence=[column for column in columns if column.attribute.evidence],
         )
 
 

@@ -27,7 +27,14 @@ from profiling_daemon.analysis.pipe.declarations import KnownDeclarations
 from profiling_daemon.analysis.pipe.records import WORD_SIZE, Links, Records
 from profiling_daemon.analysis.pipe.tables import Rows, group_starts, positions_in, signed
 from protocol.timeline import Link
-from protocol.vocabulary import CLOCK_READINGS, MEASUREMENT_PREFIX, TEXT_VALUE, AttributeKind
+from protocol.vocabulary import (
+    CLOCK_READINGS,
+    EVIDENCE_PREFIX,
+    MEASUREMENT_PREFIX,
+    TEXT_VALUE,
+    AttributeKind,
+    Evidence,
+)
 
 # Attributes whose executions were lost would wait for ever, so the oldest go past these limits.
 _MAX_WAITING = 1 << 18
@@ -40,6 +47,7 @@ _VALUE_TYPES = {
     f"{AttributeKind.TIME}:": ValueType.TIME,
     f"{AttributeKind.TEXT}:": ValueType.TEXT,
 }
+_EVIDENCE = {EVIDENCE_PREFIX + evidence: Attribute.of_evidence(evidence) for evidence in Evidence}
 
 
 @dataclass
@@ -146,4 +154,4 @@ def _parse(label: str) -> Attribute | None:
     for prefix, value_type in _VALUE_TYPES.items():
         if label.startswith(prefix):
             return Attribute(label.removeprefix(prefix), value_type)
-    return None
+    return _EVIDENCE.get(label)

@@ -172,6 +172,7 @@ class ExecutionAssembler:
         self._place_layers(intervals, identities.kind == KindCode.LAYER, subjects, bounds)
         # An instant has the GUID of its entity, whose attributes are not the instant's.
         owners = np.where(identities.kind == KindCode.INSTANT, NONE, intervals.guid)
+        columns = self._attributes.take(owners, subjects, bounds)
         return Executions(
             runtime,
             subjects,
@@ -184,7 +185,8 @@ class ExecutionAssembler:
             own=own[order],
             has_children=has_children[order],
             turn=intervals.turn,
-            attributes=self._attributes.take(owners, subjects, bounds),
+            attributes=[column for column in columns if not column.attribute.evidence],
+            evidence=[column for column in columns if column.attribute.evidence],
         )
 
     def _take_children(self, intervals: Intervals, parent: Ints) -> tuple[Ints, Mask]:
