@@ -9,7 +9,7 @@ LOWEST = build/lowest
 LOWEST_TESTS = tests/protocol/test_codec.py tests/backends tests/daemon/test_config.py tests/runtime/test_instruments.py \
 	tests/client/test_capture.py tests/client/test_tls.py tests/analysis/test_export.py \
 	tests/analysis/test_profiles.py \
-	tests/cli/test_commands.py tests/cli/test_metrics.py tests/cli/test_top.py
+	tests/cli/test_commands.py tests/cli/test_help.py tests/cli/test_metrics.py tests/cli/test_top.py
 
 # The PyTorch that CI and the published figures use.
 TORCH ?= torch==2.13.0
