@@ -31,6 +31,7 @@ from profiling_daemon.analysis.summary import (
     Timings,
 )
 from profiling_daemon.client.capture import Progress
+from profiling_daemon.errors import ProfilingError
 from profiling_daemon.quantities import format_size, plural
 
 Document = dict[str, Any]
@@ -55,7 +56,14 @@ def summarize(
     selection: Selection | None = None,
 ) -> Summary:
     """Reads a capture and adds it up."""
-    return Summary(read_selected(path, selection, progress), group_by)
+    summary = Summary(read_selected(path, selection, progress), group_by)
+    if group_by is not None and group_by not in summary.attribute_names:
+        names = ", ".join(sorted(summary.attribute_names))
+        known = (
+            f"They have: {names}" if names else "They have none; `span.set(name=value)` adds one"
+        )
+        raise ProfilingError(f"no inference in {path} has the attribute {group_by!r}. {known}")
+    return summary
 
 
 def document(summary: Summary) -> Document:

@@ -10,20 +10,12 @@ from profiling_daemon.cli.output import created
 from profiling_daemon.cli.report_view import View, show
 from profiling_daemon.cli.tables import reading
 from profiling_daemon.cli.text import say
-from profiling_daemon.errors import ProfilingError
 
 
 def read(path: Path, group_by: str | None = None, selection: Selection | None = None) -> Summary:
     """Adds a capture up, with a progress bar if it is large."""
     with reading(path) as progress:
-        summary = summarize(path, progress, group_by=group_by, selection=selection)
-    if group_by is not None and group_by not in summary.attribute_names:
-        names = ", ".join(sorted(summary.attribute_names))
-        known = (
-            f"They have: {names}" if names else "They have none; `span.set(name=value)` adds one"
-        )
-        raise ProfilingError(f"no inference in {path} has the attribute {group_by!r}. {known}")
-    return summary
+        return summarize(path, progress, group_by=group_by, selection=selection)
 
 
 def report(

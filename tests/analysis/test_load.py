@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from profiling_daemon import CaptureError, load
 from profiling_daemon.cli.app import app
+from profiling_daemon.errors import ProfilingError
 from tests.docs import example
 from tests.recorded import RECORDINGS
 from tests.synthetic import write_inferences
@@ -58,6 +59,8 @@ def test_what_is_wrong_is_raised_at_once(home):
     for keywords in ({"skip": -1}, {"from_": 2, "to": 1}, {"from_": -1}, {"to": "soon"}):
         with pytest.raises(ValueError, match=r"skip|start"):
             load(RECORDINGS / "conv.pipe", **keywords)
+    with pytest.raises(ProfilingError, match="has the attribute .tokens."):
+        load(RECORDINGS / "conv.pipe", group_by="tokens")
 
 
 def test_the_manuals_example(home, capsys):
