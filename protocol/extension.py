@@ -23,6 +23,10 @@ UNKNOWN_TIME = 0
 MAX_NOTES = 64  # of one runtime
 _MAX_TOPIC = 200  # characters
 _MAX_NOTE = 500
+MAX_NEIGHBOURS = 64  # that a reader accepts in one `Shortage`
+# Two counters that the daemon keeps for each runtime, in its category `NAME_process`.
+WAIT_FOR_A_CORE = "Wait for a core"
+THROTTLED_TIME = "Throttled time"
 # A `Gap`'s cause.
 TOO_SLOW = "the client was too slow, so the daemon dropped its oldest timeline data"
 
@@ -239,6 +243,27 @@ class CommandLine(ExtensionPacket):
     text: str
 
 
+class Neighbour(NamedTuple):
+    """Another process, and the CPU time that it was seen to use during a `Shortage`."""
+
+    name: str  # chosen by that process, so it may hold any character
+    pid: int  # in the daemon's pid namespace
+    cpu_ns: int
+
+
+@dataclass(frozen=True, slots=True)
+class Shortage(ExtensionPacket):
+    """A stretch in which a runtime's process waited for cores, and who else was using them.
+
+    One runtime's stretches come in order, and do not overlap.
+    """
+
+    runtime: int
+    start_ns: int
+    end_ns: int
+    neighbours: tuple[Neighbour, ...]  # the busiest first, and never the runtime's own process
+
+
 def _unpack_uids(data: bytes) -> tuple[int, ...]:
     if len(data) % 2:
         raise PeerError("it ends inside a counter's id")
@@ -269,16 +294,19 @@ def _json_object(text: str) -> dict[str, Any]:
 def _schemas() -> dict[int, Typed]:
     f = Fields("<")
     strings = as_tuple(cs.PrefixedArray(f.u32, f.string))
-    notes = adapt(
-        cs.FocusedSeq(
-            "pairs",
-            "count" / cs.Rebuild(f.u32, cs.len_(cs.this.pairs)),
-            cs.Check(cs.this.count <= MAX_NOTES),
-            "pairs" / cs.Array(cs.this.count, cs.Sequence(f.string, f.string)),
-        ),
-        lambda pairs: tuple(RuntimeNote(*pair) for pair in pairs),
-        list,
-    )
+
+    def rows(kind: Callable[..., object], most: int, *columns: Schema) -> Schema:
+        """A count of up to `most`, and then that many named tuples."""
+        layout = cs.FocusedSeq(
+            "rows",
+            "count" / cs.Rebuild(f.u32, cs.len_(cs.this.rows)),
+            cs.Check(cs.this.count <= most),
+            "rows" / cs.Array(cs.this.count, cs.Sequence(*columns)),
+        )
+        return adapt(layout, lambda parsed: tuple(kind(*row) for row in parsed), list)
+
+    notes = rows(RuntimeNote, MAX_NOTES, f.string, f.string)
+    neighbours = rows(Neighbour, MAX_NEIGHBOURS, f.string, f.u32, f.u64)
     # In one call, since there may be thousands.
     uids = adapt(cs.Prefixed(f.u32, cs.GreedyBytes), _unpack_uids, _pack_uids)
     layouts: dict[int, tuple[type, dict[str, Schema]]] = {
@@ -315,6 +343,10 @@ def _schemas() -> dict[int, Typed]:
         76: (AllNotes, {"notes": notes}),
         77: (Machine, {"host": f.string, "cpu": f.string, "cores": f.u32, "kernel": f.string}),
         78: (CommandLine, {"text": f.string}),
+        79: (
+            Shortage,
+            {"runtime": f.u64, "start_ns": f.u64, "end_ns": f.u64, "neighbours": neighbours},
+        ),
     }
     return {
         FAMILY << 26 | number << 16: Typed(kind, cs.Struct(**fields))

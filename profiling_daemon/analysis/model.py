@@ -23,7 +23,16 @@ from numpy.typing import NDArray
 
 from profiling_daemon.client.events import Counter, Sample
 from profiling_daemon.quantities import format_duration
-from protocol.extension import Clock, Refusal, ReplayEnd, RuntimeInfo, RuntimeLeft
+from protocol.extension import (
+    THROTTLED_TIME,
+    WAIT_FOR_A_CORE,
+    Clock,
+    Refusal,
+    ReplayEnd,
+    RuntimeInfo,
+    RuntimeLeft,
+    Shortage,
+)
 from protocol.vocabulary import COLLECTION, Evidence
 
 Ints = NDArray[np.int64]
@@ -129,6 +138,26 @@ def counted_network(counter: Counter) -> str | None:
     """The name of the network whose inferences a counter counts, if it is such a counter."""
     is_of_inferences = counter.runtime and counter.category == f"{counter.runtime.name}_inferences"
     return counter.name if is_of_inferences and not counter.absolute else None
+
+
+def is_wait_for_a_core(counter: Counter) -> bool:
+    """Whether a counter has the seconds that a runtime's threads were ready to run, summed.
+
+    A wait counts, whole, in the sample in which it ended. Being throttled is waiting too.
+    """
+    return counter.name == WAIT_FOR_A_CORE and _is_of_process(counter)
+
+
+def is_throttled_time(counter: Counter) -> bool:
+    """Whether a counter has the seconds for which a CPU limit stopped a runtime's cgroup.
+
+    A stop counts, whole, in the sample in which it ended, and once for each core that it stopped.
+    """
+    return counter.name == THROTTLED_TIME and _is_of_process(counter)
+
+
+def _is_of_process(counter: Counter) -> bool:
+    return counter.runtime is not None and counter.category == f"{counter.runtime.name}_process"
 
 
 class ValueType(StrEnum):
@@ -454,6 +483,7 @@ Finding = (
     | Origin
     | Selected
     | Sample
+    | Shortage
     | RuntimeInfo
     | RuntimeLeft
     | Clock

@@ -38,6 +38,7 @@ from profiling_daemon.client.capture import Progress
 from profiling_daemon.client.events import Counter, Sample
 from profiling_daemon.errors import CaptureError
 from profiling_daemon.quantities import format_duration, plural
+from protocol.extension import Shortage
 
 
 def read_selected(
@@ -168,6 +169,8 @@ class _Filter:
                     yield from self._executions(finding)
                 case Sample():
                     yield from self._sample(finding)
+                case Shortage():
+                    yield from self._shortage(finding)
                 case Loss():
                     yield from self._loss(finding)
                 case RuntimeEnd():
@@ -233,6 +236,12 @@ class _Filter:
             sample = replace(sample, since_ns=sample.timestamp_ns - sample.interval_ns)
         self._begun_counters.add(counter)
         yield sample
+
+    def _shortage(self, shortage: Shortage) -> Iterator[Shortage]:
+        """Keeps, whole, one that a kept inference may overlap. That may run on past the stretch."""
+        reach_ns = self._to_ns + self._survey.longest_ns.get(shortage.runtime, 0)
+        if shortage.end_ns > self._from_ns and shortage.start_ns < reach_ns:
+            yield shortage
 
     def _loss(self, loss: Loss) -> Iterator[Loss]:
         """Keeps a loss unless it is known to have cost the selection nothing."""

@@ -95,6 +95,7 @@ StreamEvent = (
     | x.Clock
     | x.Machine
     | x.CommandLine
+    | x.Shortage
     | x.Status
     | x.ReplayEnd
     | x.Goodbye

@@ -139,6 +139,8 @@ class Decoder:
                 events.append(packet)
             case x.Machine() | x.CommandLine():
                 events.append(packet)
+            case x.Shortage() if packet.runtime in self.runtimes:
+                events.append(packet)
             case Malformed():
                 place = f"at byte {placed.position} of the stream"
                 events.append(Damage(f"skipped a {packet}, {place}"))

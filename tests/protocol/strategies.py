@@ -70,6 +70,7 @@ extension_packets = st.one_of(
     st.builds(x.Flushed, flag),
     st.builds(x.Machine, text, text, u32, text),
     st.builds(x.CommandLine, text),
+    st.builds(x.Shortage, u64, u64, u64, tuples(st.builds(x.Neighbour, text, u32, u64))),
     st.builds(x.AllNotes, tuples(st.builds(x.RuntimeNote, text, text))),
     st.builds(x.CountedSince, u64, tuples(u16)),
 )

@@ -21,6 +21,7 @@ from protocol.extension import (
     ReplayEnd,
     RuntimeInfo,
     RuntimeLeft,
+    Shortage,
 )
 from protocol.packets import TimelineDirectory
 
@@ -74,7 +75,7 @@ class PipeReader:
             case CommandLine(text):
                 self._origin = replace(self._origin, command=text)
                 yield self._origin
-            case Refusal() | ReplayEnd():
+            case Refusal() | ReplayEnd() | Shortage():
                 yield event
 
     def catch_up(self, now: float) -> Iterator[Finding]:
