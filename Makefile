@@ -7,7 +7,7 @@ WORKERS ?= 3
 LOWEST = build/lowest
 # Between them, these use every direct dependency.
 LOWEST_TESTS = tests/protocol/test_codec.py tests/backends tests/daemon/test_config.py tests/runtime/test_instruments.py \
-	tests/client/test_capture.py tests/client/test_tls.py tests/analysis/test_export.py \
+	tests/client/test_capture.py tests/client/test_tls.py tests/analysis/test_export.py tests/page/test_drawing.py \
 	tests/analysis/test_profiles.py \
 	tests/cli/test_commands.py tests/cli/test_help.py tests/cli/test_metrics.py tests/cli/test_top.py
 

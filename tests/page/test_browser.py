@@ -121,6 +121,8 @@ def test_names_stay_text(open_page, home):
     assert page.title() == "<b>"
     assert names(page) == [*HOSTILE, *UNPRINTABLE.values(), "(between layers)"]
     assert page.locator("img, h1 b").count() == 0
+    policy = page.locator("meta[http-equiv=Content-Security-Policy]").get_attribute("content")
+    assert re.fullmatch(r"default-src 'none';.* script-src 'sha256-\S+'", policy)
     assert not re.search("[\u202e\x07\x1b]", page.locator("body").text_content())
 
 

@@ -47,7 +47,10 @@ def layer_tree(network: Document, summary: NetworkSummary) -> Document:
     """The data of `assets/layers.js`. Each node comes after its parent, and names it by index."""
     root = _Node("network", network["heading"], network["inferences"])
     _add_layers(root, network["layers"], summary)
-    root.children = _in_folders(root.children)
+    for node in _parents(root):
+        own_path = f"{node.name}/"  # as of an Arm NN layer's kernels, which need no folder for it
+        is_inside = all(child.name.startswith(own_path) for child in node.children)
+        node.children = _in_folders(node.children, own_path if is_inside else "")
     between = network["between_layers"]
     if between["count"]:
         figures = {**between, "self_ns": between["total_ns"]}
@@ -85,7 +88,7 @@ def _add_layers(root: _Node, listed: list[Document], summary: NetworkSummary) ->
         parent.children.append(node)
 
 
-def _in_folders(nodes: list[_Node], prefix: str = "", depth: int = 0) -> list[_Node]:
+def _in_folders(nodes: list[_Node], prefix: str, depth: int = 0) -> list[_Node]:
     """Groups siblings by the next part of their paths. A folder of one thing is left out."""
     if depth == _DEEPEST_FOLDER:
         return nodes

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from profiling_daemon.analysis.counter_summary import CounterSummary
 from profiling_daemon.analysis.report import Document
 from profiling_daemon.analysis.summary import NetworkSummary, Summary
-from profiling_daemon.escapes import printable
 from profiling_daemon.exports.page import plots
 from profiling_daemon.quantities import format_duration, format_rate, format_value
 
 # The counters that most often explain a latency, which are shown without being asked for.
 _FOREMOST = ("CPU time", "Resident memory", "CPU pressure")
 _FEW_COUNTERS = 4  # so many are all shown
+_SHORT_UNITS = ("bytes", "seconds", "hertz")  # others may not fit beside an axis
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,13 +71,11 @@ def _has_plot(summary: CounterSummary) -> bool:
 
 def _counter_plot(summary: CounterSummary, axis: plots.TimeAxis) -> plots.TimePlot:
     counter = summary.counter
-    format_level = functools.partial(
-        format_value if counter.absolute else format_rate, units=counter.units
-    )
-    return plots.over_time(
-        f"{counter.title} ({counter.category})",
-        summary.series.points() if summary.series else [],
-        axis,
-        show=lambda value: printable(format_level(value)),  # a program chooses its units too
-        binary=counter.units == "bytes",
-    )
+    title = f"{counter.title} ({counter.category})"
+    units = counter.units
+    if units and units not in _SHORT_UNITS:
+        title += f", in {units}"
+        units = None
+    show = functools.partial(format_value if counter.absolute else format_rate, units=units)
+    points = summary.series.points() if summary.series else []
+    return plots.over_time(title, points, axis, show, binary=units == "bytes")

@@ -45,7 +45,9 @@ def _as_text(value: object) -> object:
 
 def _breakable(name: str) -> Markup:
     """Lets a long name wrap between its parts, as `breakable` in dom.js does."""
-    return Markup("<wbr>").join(re.split(r"(?<=[./])(?=\D)", printable(name)))
+    return Markup("<wbr>").join(
+        re.split(r"(?<=[./])(?=\D)|(?<=[a-z]{4})(?=[A-Z])", printable(name))
+    )
 
 
 def _joined(names: Sequence[str]) -> Markup:

@@ -19,7 +19,7 @@ function setChildren(parent, children) {
 
 /** A name that may wrap between its parts, and whose direction does not affect its neighbours. */
 function breakable(name) {
-  const parts = name.split(/(?<=[./])(?=\D)/);
+  const parts = name.split(/(?<=[./])(?=\D)|(?<=[a-z]{4})(?=[A-Z])/);
   return element("bdi", {}, ...parts.flatMap((part) => [element("wbr"), part]).slice(1));
 }
 

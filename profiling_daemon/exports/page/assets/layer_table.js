@@ -160,7 +160,7 @@ class LayerTable {
   }
 
   drawHead() {
-    const backends = new Set(this.layers.map((node) => node.backend));
+    const backends = new Set(this.layers.map((node) => node.backend).filter(Boolean));
     const isNeeded = {
       type: this.layers.some((node) => node.type),
       backend: backends.size > 1,
@@ -227,6 +227,7 @@ class LayerTable {
       cell.append(breakable(this.isTree ? node.label : node.name));
       if (node.launch) cell.append(" ", launchTag());
     } else if (column.isText) {
+      cell.title = node[column.key];
       if (column.key === "type" && node.type) cell.append(swatch(node.colour));
       cell.append(element("bdi", {}, node[column.key]));
     } else {
