@@ -59,7 +59,7 @@ def test_what_is_wrong_is_raised_at_once(home):
     for keywords in ({"skip": -1}, {"from_": 2, "to": 1}, {"from_": -1}, {"to": "soon"}):
         with pytest.raises(ValueError, match=r"skip|start"):
             load(RECORDINGS / "conv.pipe", **keywords)
-    with pytest.raises(ProfilingError, match="has the attribute .tokens."):
+    with pytest.raises(ProfilingError, match="has the attribute 'tokens'"):
         load(RECORDINGS / "conv.pipe", group_by="tokens")
 
 
