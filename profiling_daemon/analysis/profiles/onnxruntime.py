@@ -32,6 +32,9 @@ _AFTER = re.escape(AFTER_NAME)
 _AWKWARD_NAME = re.compile(
     rf'({_BEFORE})(?![^"\\\x00-\x1f]*{_AFTER})(.{{0,4096}}?)({_AFTER})', re.DOTALL
 )
+# Each node lists every thread of the pool. On a large machine that is most of the file, and
+# cutting it out is quicker than parsing it.
+_POOL_THREADS = re.compile(r'"sub_threads": \{(?:"\d+": \{[^}]*+\},?)++\}')
 _PREPARATION = {
     "model_loading_uri": "loading the model",
     "model_loading_array": "loading the model",
@@ -51,9 +54,9 @@ class _RowEvent(Event):
 def read(pieces: Iterable[str], number: int) -> Iterator[Finding]:
     """The findings of a file's n-th profile, whose text starts at `OPENING`."""
     reader = _Reader()
-    parser = Parser(
-        escape_names(pieces, _AWKWARD_NAME, EVENT_OPENING), ijson.items_coro, prefix="item"
-    )
+    escaped = escape_names(pieces, _AWKWARD_NAME, EVENT_OPENING)
+    trimmed = (_POOL_THREADS.sub('"sub_threads": {}', piece) for piece in escaped)
+    parser = Parser(trimmed, ijson.items_coro, prefix="item")
     for item in parser:
         reader.add(item)
     runtime = profile_runtime("ONNX Runtime", number, reader.pid)

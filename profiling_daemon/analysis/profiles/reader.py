@@ -21,7 +21,7 @@ from profiling_daemon.analysis.profiles import armnn, onnxruntime
 from profiling_daemon.client.capture import Progress
 from profiling_daemon.errors import CaptureError
 
-_READ_SIZE = 1 << 18
+_READ_SIZE = 1 << 16
 _LONGEST_OPENING = 1 << 12  # characters
 
 # Takes a section's text, and its number in the file.
