@@ -41,7 +41,7 @@ class Layer:
     # The latest network that claimed it: two loads of one model share their layers' GUIDs.
     network: int | None = None
     awaits_workload: bool = True
-    inputs: set[int] = field(default_factory=set)
+    inputs: dict[int, None] = field(default_factory=dict)  # a third of a set's size when empty
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,7 +163,7 @@ class Structure:
 
     def _add_input(self, layer: Layer, source: int) -> None:
         if source not in layer.inputs:
-            layer.inputs.add(source)
+            layer.inputs[source] = None
             self.size += _ENTRY_SIZE
         self._block(layer.network).add_connection(source)
 

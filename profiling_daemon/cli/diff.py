@@ -1,6 +1,5 @@
 """`diff`: prints what changed between two captures, and fails on a regression."""
 
-import json
 from collections import Counter
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from profiling_daemon.analysis.selection import describe
 from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.cli.report import read, warn_of_losses
 from profiling_daemon.cli.tables import cell, console, table
-from profiling_daemon.cli.text import say
+from profiling_daemon.cli.text import print_json, say
 from profiling_daemon.errors import ProfilingError
 from profiling_daemon.exports.grid import figure_columns, text_columns
 from profiling_daemon.quantities import format_duration
@@ -41,7 +40,7 @@ def diff(
 ) -> int:
     result = compare(_read_inferences(old, selection), _read_inferences(new, selection), threshold)
     if as_json:
-        print(json.dumps(result, indent=2))
+        print_json(result)
     else:
         _show(result)
     if threshold is not None and not result["judged"]:  # a gate that cannot fail must not pass
@@ -58,7 +57,8 @@ def _read_inferences(path: Path, selection: Selection | None) -> Summary:
     summary = read(path, selection=selection)
     if summary.selected:
         say(f"{path}: {describe(summary.selected)}")
-    warn_of_losses(document(summary), f"{path}: ")
+    if summary.losses:
+        warn_of_losses(document(summary), f"{path}: ")
     if not any(runtime.networks for runtime in summary.runtimes.values()):
         raise ProfilingError(f"{path} has no inferences to compare. {why_empty(summary)}")
     return summary

@@ -1,6 +1,5 @@
 """`report`: prints what a capture holds, as tables, as JSON or as a page."""
 
-import json
 from pathlib import Path
 
 from profiling_daemon.analysis.model import Selection
@@ -9,7 +8,7 @@ from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.cli.output import created
 from profiling_daemon.cli.report_view import View, show
 from profiling_daemon.cli.tables import reading
-from profiling_daemon.cli.text import say
+from profiling_daemon.cli.text import print_json, say
 
 
 def read(path: Path, group_by: str | None = None, selection: Selection | None = None) -> Summary:
@@ -38,7 +37,7 @@ def report(
     else:
         result = document(read(path, view.group_by, selection))
     if as_json:
-        print(json.dumps(result, indent=2))
+        print_json(result)
     if as_json or html:
         warn_of_losses(result)
     else:

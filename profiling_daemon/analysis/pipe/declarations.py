@@ -149,8 +149,7 @@ class KnownDeclarations:
         if np.isin(records.packet_of(marks), packets).any():
             structure.read([DECLARATIONS])
         kinds, links = _structure_links(records, packets)
-        columns = (links.guid, links.head, links.tail, links.attribute)
-        fields = [column.view(np.uint64).tolist() for column in columns]
+        fields = _shared_guids([links.guid, links.head, links.tail, links.attribute])
         is_structural = structure.read(map(Relationship, _LINKS[kinds], *fields))
         if not is_structural and structure.size == size_before:
             return set()
@@ -212,6 +211,13 @@ class KnownDeclarations:
 
 def _column(unsigned_guids: Iterable[int]) -> Ints:
     return np.fromiter(unsigned_guids, np.uint64).view(np.int64)
+
+
+def _shared_guids(columns: list[Ints]) -> list[list[int]]:
+    """The columns as unsigned lists. Equal GUIDs are one object, as the structure keeps many."""
+    distinct, places = np.unique(np.concatenate(columns).view(np.uint64), return_inverse=True)
+    lists: list[list[int]] = distinct.astype(np.object_)[places].reshape(len(columns), -1).tolist()
+    return lists
 
 
 def _structure_links(records: Records, packets: Ints) -> tuple[Ints, Links]:
