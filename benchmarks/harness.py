@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import math
 import os
 import statistics
 import subprocess
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -39,6 +41,29 @@ def alternate(*sides, runs=RUNS):
 
 def medians(*sides, runs=RUNS):
     return [[statistics.median(column) for column in columns] for columns in alternate(*sides, runs=runs)]
+
+
+def slowdown(plain, ours, pairs):
+    """The plain time, the share that an adapter adds, and that share's 95% margin.
+
+    `plain` and `ours` do the same work without and with the adapter, and return their thread's CPU time. A machine's
+    speed drifts by far more than is to be measured. So they run in pairs, in alternating order, and the median
+    difference counts. The library's thread encodes in its own time, so all that the process's other threads spend is
+    charged to `ours`.
+    """
+    times = {plain: [], ours: []}
+    ours()  # the first call finds and declares the layers
+    others = time.process_time_ns() - time.thread_time_ns()
+    for pair in range(pairs):
+        for side in (plain, ours) if pair % 2 else (ours, plain):
+            times[side].append(side())
+    others = time.process_time_ns() - time.thread_time_ns() - others
+
+    plain_ns = statistics.median(times[plain])
+    differences = sorted(slower - faster for slower, faster in zip(times[ours], times[plain], strict=True))
+    reach = math.ceil(0.98 * math.sqrt(pairs))  # the ranks around a median that hold the true one, 19 times in 20
+    margin = (differences[pairs // 2 + reach] - differences[pairs // 2 - reach]) / 2
+    return plain_ns, (statistics.median(differences) + others / pairs) / plain_ns, margin / plain_ns
 
 
 def cpu_seconds(pid):

@@ -1,55 +1,64 @@
 """What the ONNX Runtime adapter costs a service that runs all-MiniLM-L6-v2.
 
-This file is also that service: `python benchmarks/onnx_runtime.py MODEL TURNS`.
+This file is also that service: `python -m benchmarks.onnx_runtime MODEL PAIRS`. With 0 pairs it has no adapter.
 """
 
+import contextlib
+import functools
 import json
 import os
-import statistics
 import sys
 import threading
 import time
-from pathlib import Path
 from unittest import mock
 
-TURNS = 60
-BLOCK = 20  # runs
+from benchmarks.harness import Row, memory_mb, slowdown
+from tests.processes import ROOT, Daemon
+
+PAIRS = 1500
+FIRST_RUNS = 200  # more than the stretch from which nodes are taken
 
 
-def onnxruntime(bench):
-    from benchmarks.harness import Row
+def onnxruntime(bench, pairs=PAIRS):
     from tests.adapters.onnx_models import minilm
-    from tests.processes import Daemon
     from tests.reports import record, stop
 
     with bench.scene() as (processes, _):
+
+        def served(pairs):
+            service = processes.start([sys.executable, "-m", __name__, minilm(), str(pairs)], cwd=ROOT)
+            assert service.wait() == 0, service.err()
+            return json.loads(service.out())
+
         address = f"unix:{processes.home}/runtimes"
         with mock.patch.dict(os.environ, PROFILING_DAEMON_RUNTIME_ADDRESS=address):
             Daemon(processes).start()
             recorder = record(processes)
-            service = processes.start([sys.executable, "-P", __file__, minilm(), str(TURNS)])
-            assert service.wait() == 0, service.err()
+            plain = served(0)
+            ours = served(pairs)
             stop(recorder)
-            found = json.loads(service.out())
-    ratio = found["ratio"]
+    run_ns, share, margin = ours["slowdown"]
     yield Row(
-        "ONNX Runtime, MiniLM: CPU time of a run once its nodes are taken, with the timeline on",
-        f"{found['plain_ms'] * ratio:.2f} ms",
-        f"{found['plain_ms']:.2f} ms",
-        ratio,
-        "at most 1.01×",
-        ratio <= 1.01,
+        "ONNX Runtime, MiniLM: a run once its nodes are taken, timeline on",
+        f"{share:+.2%} ± {margin:.2%}",
+        f"no adapter, {run_ns / 1e6:.1f} ms",
+        target="≤ 1%",
+        met=share <= 0.01,
     )
-    memory = found["memory_mb"]
-    yield Row("ONNX Runtime, MiniLM: memory added, at its peak", f"{memory:.0f} MB", "", None, "30 MB", memory <= 30)
-    pause = found["pause_ms"]
+    memory = ours["most_mb"] - plain["most_mb"]
+    yield Row(
+        "ONNX Runtime, MiniLM: memory added at its peak, with the library",
+        f"{memory:.0f} MB",
+        f"no adapter, {plain['most_mb']:.0f} MB",
+        target="≤ 30 MB",
+        met=memory <= 30,
+    )
     yield Row(
         "ONNX Runtime, MiniLM: longest wait for the interpreter's lock",
-        f"{pause:.0f} ms",
-        "",
-        None,
-        "50 ms",
-        pause <= 50,
+        f"{ours['pause_ms']:.0f} ms",
+        f"no adapter, {plain['pause_ms']:.0f} ms",
+        target="≤ 50 ms",
+        met=ours["pause_ms"] <= 50,
     )
 
 
@@ -66,53 +75,48 @@ class Observer(threading.Thread):
         while self.watching:
             before = time.monotonic()
             time.sleep(0.001)
-            self.most_mb = max(self.most_mb, resident_mb())
+            self.most_mb = max(self.most_mb, memory_mb("self"))
             self.longest = max(self.longest, time.monotonic() - before)
 
 
-def resident_mb():
-    return int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0]) * 1024 / 1e6
+def adapted():
+    from profiling_daemon import Runtime
+
+    return Runtime(adapters=True, timeline=True)
 
 
-def serve(model, turns):
+def serve(model, pairs):
     import numpy as np
     import onnxruntime as ort
-
-    from profiling_daemon import Runtime
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     plain_run = ort.InferenceSession.run
 
-    def block(run):
-        """The process's CPU time for each run, with our thread's encoding of it."""
-        before = time.process_time()
-        for _ in range(BLOCK):
-            run(session, None, feed)
-        return (time.process_time() - before) / BLOCK
+    def one_run(run):
+        start = time.thread_time_ns()
+        run(session, None, feed)
+        return time.thread_time_ns() - start
 
-    with Runtime(adapters=True, timeline=True):
-        from profiling_daemon.adapters.onnx_stretch import all_stretches
-
+    with adapted() if pairs else contextlib.nullcontext():
+        our_run = ort.InferenceSession.run
         session = ort.InferenceSession(model, options)
         feed = {given.name: np.ones((1, 32), np.int64) for given in session.get_inputs()}
-        session.run(None, feed)  # ONNX Runtime takes its own working memory
-        before_mb = resident_mb()
         observer = Observer()
         observer.start()
-        for _ in range(10):
-            block(ort.InferenceSession.run)
+        for _ in range(FIRST_RUNS):
+            one_run(our_run)
         observer.watching = False
         observer.join()
-        assert all(stretch.ended for stretch in all_stretches())
-        pairs = [(block(ort.InferenceSession.run), block(plain_run)) for _ in range(turns)]
-        most_mb = max(observer.most_mb, resident_mb())
-    return {
-        "ratio": statistics.median(ours / plain for ours, plain in pairs),
-        "plain_ms": 1000 * statistics.median(plain for _, plain in pairs),
-        "memory_mb": most_mb - before_mb,
-        "pause_ms": 1000 * observer.longest,
-    }
+        found = {"pause_ms": 1000 * observer.longest}
+        if pairs:
+            from profiling_daemon.adapters.onnx_stretch import all_stretches
+
+            assert [stretch.ended for stretch in all_stretches()] == [True]
+            plain, ours = (functools.partial(one_run, run) for run in (plain_run, our_run))
+            found["slowdown"] = slowdown(plain, ours, pairs)
+            assert ort.InferenceSession.run is not plain_run  # the adapter has stayed on
+        return {**found, "most_mb": max(observer.most_mb, memory_mb("self"))}
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
 """What PyTorch's adapter costs: for one module call, and for a real model."""
 
 import contextlib
-import math
-import statistics
+import functools
 import time
 
-from benchmarks.harness import Row, medians
+from benchmarks.harness import Row, medians, slowdown
 from profiling_daemon import Runtime
 from profiling_daemon.adapters.pytorch import PyTorchAdapter
 from tests.processes import Daemon
@@ -92,7 +91,8 @@ def distilgpt2(bench, pairs=PAIRS):
         Daemon(processes).start()
         cache = model(prompt).past_key_values
 
-        def one_token():
+        def one_token(call):
+            torch.nn.Module.__call__ = call
             start = time.thread_time_ns()
             model(prompt[:, :1], past_key_values=cache)
             spent = time.thread_time_ns() - start
@@ -102,7 +102,10 @@ def distilgpt2(bench, pairs=PAIRS):
         for timeline, most in ((True, 0.02), (False, 0.005)):
             plain_call = torch.nn.Module.__call__
             with adapted(processes, timeline):
-                token, share, margin = slowdown(one_token, torch.nn.Module, plain_call, pairs)
+                our_call = torch.nn.Module.__call__
+                plain, ours = (functools.partial(one_token, call) for call in (plain_call, our_call))
+                token, share, margin = slowdown(plain, ours, pairs)
+                torch.nn.Module.__call__ = our_call
             yield Row(
                 f"A token of distilgpt2, timeline {'on' if timeline else 'off'}",
                 f"{share:+.2%} ± {margin:.2%}",
@@ -110,28 +113,3 @@ def distilgpt2(bench, pairs=PAIRS):
                 target=f"≤ {most:.1%}",
                 met=share <= most,
             )
-
-
-def slowdown(work, module_class, plain_call, pairs):
-    """The plain time of `work`, the share that the adapter adds, and that share's 95% margin.
-
-    A machine's speed drifts by far more than is to be measured. So each run with the adapter is paired with one
-    without, in alternating order, and the median difference counts. The library's thread works in its own time, so
-    all that the process's other threads spend is charged to the runs with the adapter.
-    """
-    our_call = module_class.__call__
-    times = {plain_call: [], our_call: []}
-    work()  # the first call finds and declares the layers
-    others = time.process_time_ns() - time.thread_time_ns()
-    for pair in range(pairs):
-        for call in (plain_call, our_call) if pair % 2 else (our_call, plain_call):
-            module_class.__call__ = call
-            times[call].append(work())
-    module_class.__call__ = our_call
-    others = time.process_time_ns() - time.thread_time_ns() - others
-
-    plain = statistics.median(times[plain_call])
-    differences = sorted(ours - theirs for ours, theirs in zip(times[our_call], times[plain_call], strict=True))
-    reach = math.ceil(0.98 * math.sqrt(pairs))  # the ranks around a median that hold the true one, 19 times in 20
-    margin = (differences[pairs // 2 + reach] - differences[pairs // 2 - reach]) / 2
-    return plain, (statistics.median(differences) + others / pairs) / plain, margin / plain
