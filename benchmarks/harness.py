@@ -48,22 +48,26 @@ def slowdown(plain, ours, pairs):
 
     `plain` and `ours` do the same work without and with the adapter, and return their thread's CPU time. A machine's
     speed drifts by far more than is to be measured. So they run in pairs, in alternating order, and the median
-    difference counts. The library's thread encodes in its own time, so all that the process's other threads spend is
-    charged to `ours`.
+    difference counts. The library's thread encodes and wakes in its own time, so `ours` then runs alone, and is also
+    charged all that the process's other threads spend meanwhile. That grows with wall time: use a quiet machine.
     """
     times = {plain: [], ours: []}
     ours()  # the first call finds and declares the layers
-    others = time.process_time_ns() - time.thread_time_ns()
     for pair in range(pairs):
         for side in (plain, ours) if pair % 2 else (ours, plain):
             times[side].append(side())
+
+    alone = pairs // 2
+    others = time.process_time_ns() - time.thread_time_ns()
+    for _ in range(alone):
+        ours()
     others = time.process_time_ns() - time.thread_time_ns() - others
 
     plain_ns = statistics.median(times[plain])
     differences = sorted(slower - faster for slower, faster in zip(times[ours], times[plain], strict=True))
     reach = math.ceil(0.98 * math.sqrt(pairs))  # the ranks around a median that hold the true one, 19 times in 20
     margin = (differences[pairs // 2 + reach] - differences[pairs // 2 - reach]) / 2
-    return plain_ns, (statistics.median(differences) + others / pairs) / plain_ns, margin / plain_ns
+    return plain_ns, (statistics.median(differences) + others / alone) / plain_ns, margin / plain_ns
 
 
 def cpu_seconds(pid):
