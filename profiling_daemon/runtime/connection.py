@@ -42,8 +42,14 @@ _PILE_SPANS = 1024  # we hurry when this many wait, or half of a smaller buffer
 _HURRY_SECONDS = 0.05  # how long after a pile we expect another
 
 # The program never wakes us for a span, since that would cost it a system call. We look this often.
+# A look runs on cold caches, and fifty a second take over 1% of a core. So we look seldom while
+# spans are few, if the buffer has room for a sudden burst.
+_SLOW_LOOK_SECONDS = 0.1
 _LOOK_SECONDS = 0.02
 _HURRIED_LOOK_SECONDS = 0.001
+_MANY_SPANS = _BATCH_SPANS * _BATCHES_PER_TURN
+_BUSY_SECONDS = 1.0  # how long after many spans we expect more
+_ROOMY_BUFFER_SPANS = 65536
 
 _NOTES_SECONDS = 0.25  # between two sendings, so that a note in a loop floods no client
 
@@ -76,6 +82,7 @@ class Connection:
         self._timeline_begun = False  # the host has been sent the timeline's vocabulary
         self._unwritten_spans = 0  # with the drops that it tells of; all are lost if we hang up
         self._hurry_until = 0.0
+        self._busy_until = 0.0
         # What our daemon was last told.
         self._owes_greeting = False
         self._told_refusal = ""
@@ -118,7 +125,12 @@ class Connection:
         """How soon `send` should look for new spans."""
         if not (self.session and self._tracer.enabled):
             return math.inf
-        return _HURRIED_LOOK_SECONDS if time.monotonic() < self._hurry_until else _LOOK_SECONDS
+        now = time.monotonic()
+        if now < self._hurry_until:
+            return _HURRIED_LOOK_SECONDS
+        if now < self._busy_until or self._tracer.capacity < _ROOMY_BUFFER_SPANS:
+            return _LOOK_SECONDS
+        return _SLOW_LOOK_SECONDS
 
     @property
     def seconds_until_notes(self) -> float:
@@ -221,10 +233,14 @@ class Connection:
         self._tell_refusals()
         if self.seconds_until_notes <= 0:
             self._tell_notes()
+        if len(self._tracer.queue) >= _MANY_SPANS:
+            self._busy_until = time.monotonic() + _BUSY_SECONDS
         pile = min(_PILE_SPANS, self._tracer.capacity / 2)
         hurried = self._timeline_begun and len(self._tracer.queue) >= pile
         if hurried:
             self._hurry_until = time.monotonic() + _HURRY_SECONDS
+        if self._encoder.waiting:
+            self._write_to_socket(hurried)  # or a sample at every look would keep them waiting
         for _ in range(_BATCHES_PER_HURRIED_TURN if hurried else _BATCHES_PER_TURN):
             if self._write_buffer.empty and self._timeline_begun:
                 self._encode_batch()
