@@ -1,0 +1,205 @@
+"""Divides an inference's extra time among causes. It is a pure function of the evidence.
+
+A thread's time is CPU time, waiting for a core, or a rest in which it slept. What each has beyond a
+usual inference's goes into a pool. Causes then claim from the pools, the most specific first, so no
+nanosecond is given twice:
+
+    pool      is claimed by                                                what is left is
+    CPU       its own collections, page faults, its workers' wait          work
+    wait      throttling                                                   cpu_wait
+    rest      others' collections, major faults, its workers' wait         blocked
+
+Say that it took 35 ms and not 5, with the usual CPU time, and another thread collected for 28 ms.
+The rest is 30 ms. The collection claims 28, and 2 are `blocked`.
+
+Without readings of its own thread, all the time is in one pool. Only collections and the process's
+sampled counters claim from that, and what is left is `unknown`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from profiling_daemon.analysis.causes.explanation import Cause
+from protocol.vocabulary import Evidence
+
+# What a fault can plausibly cost. These keep a few faults from being blamed for a long stall.
+_LONGEST_MINOR_FAULT_NS = 250_000  # one that clears a huge page
+_LONGEST_MAJOR_FAULT_NS = 10_000_000
+_FEWEST_MINOR_FAULTS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Readings:
+    """An inference's time, with the evidence that is known of it."""
+
+    duration_ns: int
+    evidence: Mapping[Evidence, int] = field(default_factory=dict)
+
+    @property
+    def is_shared(self) -> bool:
+        return bool(self.evidence.get(Evidence.SHARED))
+
+    @property
+    def has_own_thread(self) -> bool:
+        """Whether its thread's readings are known, and are its own."""
+        return Evidence.CPU in self.evidence and not self.is_shared
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    """What a counter of the whole process suggests for one inference."""
+
+    total_ns: int = 0  # all that was counted around it
+    rise_ns: int = 0  # its share of what was counted beyond the usual rate
+    fraction: float = 0  # how much of the threads' time that was, for a counter that is always high
+
+
+@dataclass(frozen=True, slots=True)
+class Counters:
+    wait: Sampled = Sampled()
+    throttled: Sampled = Sampled()
+    # The process has been throttled, and no sample says whether it was at this time.
+    may_be_throttled: bool = False
+
+
+@dataclass(slots=True)
+class Division:
+    """Each cause's part of the extra time. What they leave is not known."""
+
+    parts: dict[Cause, int] = field(default_factory=dict)
+    estimated: set[Cause] = field(default_factory=set)
+
+    def give(self, cause: Cause, part_ns: int, is_estimated: bool = False) -> None:
+        if part_ns > 0:
+            self.parts[cause] = self.parts.get(cause, 0) + part_ns
+            if is_estimated:
+                self.estimated.add(cause)
+
+    def fit(self, whole_ns: int) -> None:
+        """Shrinks the parts alike, if together they exceed the whole."""
+        total_ns = sum(self.parts.values())
+        if total_ns > whole_ns:
+            self.parts = {cause: ns * whole_ns // total_ns for cause, ns in self.parts.items()}
+
+
+class _Pool:
+    """Time that no cause has claimed yet."""
+
+    def __init__(self, size_ns: int) -> None:
+        self.left_ns = max(size_ns, 0)
+
+    def take(self, wanted_ns: int | None = None) -> int:
+        """Takes as much as there is of what is wanted, which by default is all."""
+        taken_ns = self.left_ns if wanted_ns is None else min(max(wanted_ns, 0), self.left_ns)
+        self.left_ns -= taken_ns
+        return taken_ns
+
+
+def divide(slow: Readings, usual: Readings, counters: Counters) -> Division:
+    """Says what made an inference take longer than a usual one."""
+    division = Division()
+    if slow.has_own_thread:
+        _divide_by_thread(division, slow, usual, counters)
+    else:
+        _divide_by_process(division, slow, usual, counters)
+    division.fit(max(slow.duration_ns - usual.duration_ns, 0))
+    return division
+
+
+def _extra(kind: Evidence, slow: Readings, usual: Readings) -> int:
+    """How much more of something the slow inference had."""
+    return max(slow.evidence.get(kind, 0) - usual.evidence.get(kind, 0), 0)
+
+
+def _divide_by_process(
+    division: Division, slow: Readings, usual: Readings, counters: Counters
+) -> None:
+    time = _Pool(slow.duration_ns - usual.duration_ns)
+    division.give(Cause.GARBAGE_COLLECTION, time.take(_extra(Evidence.GC, slow, usual)))
+
+    def likely_ns(sampled: Sampled) -> int:
+        steady_ns = min(int(sampled.fraction * time.left_ns), sampled.total_ns)
+        return max(sampled.rise_ns, steady_ns)
+
+    throttled_ns = likely_ns(counters.throttled)
+    waited_ns = likely_ns(counters.wait)
+    # The limit is the whole cgroup's, so it counts only as far as this process waited.
+    if counters.wait.total_ns:
+        throttled_ns = min(throttled_ns, counters.wait.total_ns)
+    division.give(Cause.THROTTLED, time.take(throttled_ns), is_estimated=True)
+    if not counters.may_be_throttled:
+        division.give(Cause.CPU_WAIT, time.take(waited_ns - throttled_ns), is_estimated=True)
+
+
+def _divide_by_thread(
+    division: Division, slow: Readings, usual: Readings, counters: Counters
+) -> None:
+    cpu, wait, rest = _pools(slow, usual)
+
+    own_collections_ns = _extra(Evidence.OWN_GC, slow, usual)
+    other_collections_ns = _extra(Evidence.GC, slow, usual) - own_collections_ns
+    division.give(Cause.GARBAGE_COLLECTION, cpu.take(own_collections_ns))
+    division.give(Cause.GARBAGE_COLLECTION, rest.take(other_collections_ns))
+
+    minor_faults = _extra(Evidence.MINOR_FAULTS, slow, usual)
+    if minor_faults >= _FEWEST_MINOR_FAULTS:
+        system_ns = _extra(Evidence.SYSTEM, slow, usual)
+        faults_ns = min(system_ns, minor_faults * _LONGEST_MINOR_FAULT_NS)
+        division.give(Cause.PAGE_FAULTS, cpu.take(faults_ns))
+    major_faults = _extra(Evidence.MAJOR_FAULTS, slow, usual)
+    if 2 * major_faults >= _extra(Evidence.VOLUNTARY_SWITCHES, slow, usual):
+        division.give(Cause.PAGE_FAULTS, rest.take(major_faults * _LONGEST_MAJOR_FAULT_NS))
+
+    own_wait_ns = wait.left_ns
+    throttled_ns = wait.take(counters.throttled.total_ns)
+    division.give(Cause.THROTTLED, throttled_ns, is_estimated=True)
+    if not counters.may_be_throttled:
+        division.give(Cause.CPU_WAIT, wait.take())
+
+    # A thread that waits for its workers spins or sleeps, and only the process's counters show why.
+    # They also count threads that have nothing to do with it, so a small rise proves nothing.
+    stopped_ns = max(counters.throttled.rise_ns - throttled_ns, 0)
+    workers_wait_ns = max(counters.wait.rise_ns - own_wait_ns, stopped_ns)
+    if 2 * workers_wait_ns >= cpu.left_ns + rest.left_ns:
+        stalled_ns = rest.take(workers_wait_ns)
+        stalled_ns += cpu.take(workers_wait_ns - stalled_ns)
+        stopped_ns = min(stopped_ns, stalled_ns)
+        division.give(Cause.THROTTLED, stopped_ns, is_estimated=True)
+        division.give(Cause.CPU_WAIT, stalled_ns - stopped_ns, is_estimated=True)
+
+    division.give(Cause.WORK, cpu.take())
+    division.give(_cause_of_rest(slow), rest.take())
+
+
+def _pools(slow: Readings, usual: Readings) -> tuple[_Pool, _Pool, _Pool]:
+    """The extra CPU time, wait and rest. Each is the least that the readings allow."""
+    cpu_ns = slow.evidence[Evidence.CPU]
+    wait_ns = slow.evidence.get(Evidence.CPU_WAIT, 0)
+    rest_ns = slow.duration_ns - cpu_ns - wait_ns
+    if usual.has_own_thread:
+        usual_cpu_ns = min(usual.evidence[Evidence.CPU], usual.duration_ns)
+        usual_wait_ns = min(usual.evidence.get(Evidence.CPU_WAIT, 0), usual.duration_ns)
+        usual_rest_ns = max(usual.duration_ns - usual_cpu_ns - usual_wait_ns, 0)
+    else:  # a usual one may spend all its time in any of the three
+        usual_cpu_ns = usual_wait_ns = usual_rest_ns = usual.duration_ns
+    # The readings also cover the slack, which is not part of the inference.
+    slack_ns = slow.evidence.get(Evidence.SLACK, 0)
+    return (
+        _Pool(cpu_ns - slack_ns - usual_cpu_ns),
+        _Pool(wait_ns - slack_ns - usual_wait_ns),
+        _Pool(rest_ns - usual_rest_ns),
+    )
+
+
+def _cause_of_rest(slow: Readings) -> Cause:
+    """What a thread did while it neither ran nor, as far as is known, waited for a core."""
+    slept = slow.evidence.get(Evidence.VOLUNTARY_SWITCHES)
+    preempted = slow.evidence.get(Evidence.INVOLUNTARY_SWITCHES)
+    if Evidence.CPU_WAIT in slow.evidence:
+        # One that never slept lost the time to something unseen, such as a hypervisor.
+        return Cause.UNKNOWN if slept == 0 else Cause.BLOCKED
+    if slept and preempted == 0:
+        return Cause.BLOCKED
+    if preempted and slept == 0:
+        return Cause.CPU_WAIT
+    return Cause.UNKNOWN

@@ -1,0 +1,214 @@
+"""Explains the slow inferences of a whole capture, in one reading and in bounded memory.
+
+What is usual is known only at the end, so some inferences are kept until then:
+
+    the slowest                              to be explained
+    the slowest of each size of input        so that long ones do not crowd out a short one's stall
+    a sample, and a few of each size         to say what is usual
+
+Each group is the top of a fixed order, and the sample's order is a hash. So the same ones are left
+however often the rest are dropped, and wherever batches end.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from profiling_daemon.analysis.causes.explain import Case, Explainer, rivals_of
+from profiling_daemon.analysis.causes.explanation import SlowInference
+from profiling_daemon.analysis.causes.inferences import (
+    Fact,
+    Inferences,
+    Key,
+    Mask,
+    Tabulator,
+    columns_by_network,
+)
+from profiling_daemon.analysis.causes.layer_times import NO_LAYERS, LayerGatherer, LayerTimes
+from profiling_daemon.analysis.causes.surroundings import Machine
+from profiling_daemon.analysis.causes.tail import Tail, in_turns
+from profiling_daemon.analysis.causes.usual import Usual, least_excess
+from profiling_daemon.analysis.model import NONE, Executions, Finding, Ints, Network
+from protocol.extension import RuntimeInfo
+
+_SLOWEST = 500
+_SAMPLED = 500
+_OF_EACH_SIZE = 16
+_LISTED = 100
+# So much may gather before the rest is dropped again.
+_SPARE_INFERENCES = 1 << 13
+_SPARE_LAYERS = 1 << 17
+_SPARE_TABLES = 64
+_BY_TIME = (Fact.START, Fact.DURATION, Fact.ID)
+
+
+class Latency(NamedTuple):
+    """What the summary of a capture knows of a network's inferences."""
+
+    inferences: int
+    median_ns: int
+    first_is_cold: bool
+
+
+class _Choice(NamedTuple):
+    slowest: Mask
+    sample: Mask
+    varied: Mask  # the sample, and a few of each size
+
+
+class _Kept:
+    """The inferences of one network that may yet matter, with their layers."""
+
+    def __init__(self) -> None:
+        self.tabulator = Tabulator()
+        self._tables: list[Inferences] = []
+        self._layers: list[LayerTimes] = []
+        self._new_inferences = 0
+        self._new_layers = 0
+        self._first: tuple[int, int, int] = (NONE, NONE, NONE)  # its start, duration and id
+
+    @property
+    def first_id(self) -> int:
+        return self._first[-1]
+
+    def add(self, table: Inferences, layers: LayerTimes) -> None:
+        self._tables.append(table)
+        self._layers.append(layers)
+        self._new_inferences += len(table)
+        self._new_layers += len(layers)
+        row = int(np.lexsort([table[Fact.DURATION], table[Fact.START]])[0])
+        start, duration, first_id = (table.fact(fact, row) for fact in _BY_TIME)
+        self._first = min(self._first, (start, duration, first_id))
+        if (
+            self._new_inferences > _SPARE_INFERENCES
+            or self._new_layers > max(_SPARE_LAYERS, len(self._layers[0]))
+            or len(self._tables) > _SPARE_TABLES
+        ):
+            self.settle()
+
+    def settle(self) -> tuple[Inferences, LayerTimes, _Choice]:
+        """Drops what no longer matters, and gives the rest in the sample's order."""
+        table = Inferences.joined(self._tables)
+        table = table.rows(np.argsort(_scrambled(table[Fact.ID]), kind="stable"))
+        choice = _choose(table)
+        keep = choice.slowest | choice.varied | (table[Fact.ID] == self.first_id)
+        table = table.rows(keep)
+        layers = LayerTimes.joined(self._layers).of(table[Fact.ID])
+        self._tables = [table]
+        self._layers = [layers]
+        self._new_inferences = 0
+        self._new_layers = 0
+        return table, layers, _Choice(*(mask[keep] for mask in choice))
+
+
+def _scrambled(ids: Ints) -> Ints:
+    """A different number for each id, in an order that follows no rhythm of the program."""
+    mixed = ids.astype(np.uint64)
+    for _ in range(2):
+        mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0x9E37_79B9_7F4A_7C15)
+    return mixed.astype(np.int64)
+
+
+def _choose(table: Inferences) -> _Choice:
+    """Chooses from a table that is in the sample's order."""
+    as_sampled = np.arange(len(table))
+    by_duration = np.argsort(-table[Fact.DURATION], kind="stable")
+    slowest = np.zeros(len(table), np.bool_)
+    slowest[by_duration[:_SLOWEST]] = True
+    sample = as_sampled < _SAMPLED
+    varied = sample.copy()
+    for sizes in _size_classes(table):
+        slowest[_first_of_each(sizes, by_duration)] = True
+        varied[_first_of_each(sizes, as_sampled)] = True
+    return _Choice(slowest, sample, varied)
+
+
+def _size_classes(table: Inferences) -> Iterator[Ints]:
+    """For each number that may be a size, a class of each inference: two to a power of two."""
+    keys: list[Key] = [Fact.PROFILED, *table.numbers()]
+    for key in keys:
+        yield (2 * np.log2(table[key].clip(min=0) + 1.0)).astype(np.int16)
+
+
+def _first_of_each(classes: Ints, order: Ints) -> Ints:
+    rows = order[np.argsort(classes[order], kind="stable")]
+    sorted_classes = classes[rows]
+    ranks = np.arange(len(rows)) - sorted_classes.searchsorted(sorted_classes)
+    return rows[ranks < _OF_EACH_SIZE]
+
+
+class _Found(NamedTuple):
+    explainer: Explainer
+    cases: list[Case]
+    layers: LayerTimes
+    is_cut: bool
+
+
+class CaptureCauses:
+    """Give it every finding, and then ask for each runtime's `tails`."""
+
+    def __init__(self) -> None:
+        self._machine = Machine()
+        self._gatherers: dict[int, LayerGatherer] = {}  # by runtime
+        self._kept: dict[Network, _Kept] = {}
+
+    def add(self, finding: Finding) -> None:
+        if isinstance(finding, Executions):
+            self._add_executions(finding)
+        else:
+            self._machine.add(finding)
+
+    def tails(
+        self, runtime: RuntimeInfo, latencies: Mapping[Network, Latency]
+    ) -> dict[Network, Tail]:
+        """The tail of each network in which something stands out."""
+        found = [self._find(runtime, network, latency) for network, latency in latencies.items()]
+        rivals = rivals_of([case for each in found if each for case in each.cases])
+        tails = {}
+        first_rival = 0
+        for explainer, cases, layers, is_cut in filter(None, found):
+            explained = [
+                (explainer.explain(case, rivals, first_rival + index), case)
+                for index, case in enumerate(cases)
+            ]
+            first_rival += len(cases)
+            explained.sort(key=lambda pair: (-pair[0].duration_ns, pair[0].start_ns))
+            listed: list[SlowInference] = [
+                replace(slow, layers=explainer.layers(case, layers))
+                for slow, case in in_turns(explained, _LISTED, lambda pair: pair[0].cause)
+            ]
+            count = latencies[explainer.network].inferences
+            tails[explainer.network] = Tail([slow for slow, _ in explained], listed, count, is_cut)
+        return tails
+
+    def _add_executions(self, batch: Executions) -> None:
+        layers_of = self._gatherers.setdefault(batch.runtime.id, LayerGatherer()).add(batch)
+        values_of = columns_by_network(batch)
+        for subject, part in batch.groups():
+            if isinstance(subject, Network):
+                if subject not in self._kept:
+                    self._kept[subject] = _Kept()
+                kept = self._kept[subject]
+                layers = layers_of.get(subject, NO_LAYERS)
+                profiled = layers.owner[layers.is_profiled]
+                table = kept.tabulator.table(batch, part, values_of.get(subject, []), profiled)
+                kept.add(table, layers)
+
+    def _find(self, runtime: RuntimeInfo, network: Network, latency: Latency) -> _Found | None:
+        kept = self._kept.pop(network)
+        table, layers, choice = kept.settle()
+        durations = table[Fact.DURATION]
+        if int(durations.max()) < latency.median_ns + least_excess(latency.median_ns):
+            return None
+        first_id = kept.first_id if latency.first_is_cold else None
+        is_first = table[Fact.ID] == first_id
+        sample = table.rows(choice.sample & ~is_first)
+        usual = Usual(sample, table.rows(choice.varied & ~is_first), latency.median_ns)
+        explainer = Explainer(runtime, network, usual, self._machine.of(runtime.id))
+        cases = explainer.standing_out(table.rows(choice.slowest | is_first), first_id)
+        is_cut = latency.inferences > _SLOWEST and (
+            int((durations >= usual.overall.limit_ns).sum()) >= _SLOWEST
+        )
+        return _Found(explainer, cases, layers, is_cut) if cases else None
