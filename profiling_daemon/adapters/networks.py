@@ -55,7 +55,7 @@ class Network:
         self.name = subject.name
         self.subject = subject
         self.counter = runtime.counter(
-            "inferences", subject.name, description="Inferences that this network has begun"
+            "network_inferences", subject.name, description="Inferences that this network has begun"
         )
         self._runtime = runtime
 

@@ -136,7 +136,8 @@ def is_launch_time(backend: str | None) -> bool:
 
 def counted_network(counter: Counter) -> str | None:
     """The name of the network whose inferences a counter counts, if it is such a counter."""
-    is_of_inferences = counter.runtime and counter.category == f"{counter.runtime.name}_inferences"
+    runtime = counter.runtime
+    is_of_inferences = runtime and counter.category == f"{runtime.name}_network_inferences"
     return counter.name if is_of_inferences and not counter.absolute else None
 
 

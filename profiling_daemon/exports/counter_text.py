@@ -16,7 +16,7 @@ _NOTABLE_PRESSURE = 0.05  # of the time
 _PRESSURES = {"CPU pressure": "a free core", "Memory pressure": "memory", "I/O pressure": "I/O"}
 _MACHINE = ("host", "host_sensors")
 # The report gives what these count in other words, as networks and as losses.
-_TOLD_ELSEWHERE = ("_inferences", "_profiler")
+_TOLD_ELSEWHERE = ("_network_inferences", "_profiler")
 
 
 def lines(report: Document) -> list[str]:

@@ -18,7 +18,7 @@ def networks_by_name(report):
 
 def counted(report):
     """The total of each network's counter of inferences."""
-    counters = [counter for counter in report["counters"] if counter["category"].endswith("_inferences")]
+    counters = [counter for counter in report["counters"] if counter["category"].endswith("_network_inferences")]
     return {counter["name"]: counter["total"] for counter in counters}
 
 

@@ -94,7 +94,7 @@ def test_sharing_takes_no_counter_from_the_program_and_ends_its_backends(run):
         {LOAD}
         {INFER}
         with Runtime() as runtime:
-            runtime.counter("inferences", "Model", units="mine").add(10)
+            runtime.counter("network_inferences", "Model", units="mine").add(10)
             runtime.counter("shop", "Sold").add(1)
             device = Device()
             runtime.add_backend(device)

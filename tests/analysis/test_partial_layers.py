@@ -57,8 +57,8 @@ def test_diff_calls_no_layer_removed_if_none_was_recorded(home):
     assert [layer["status"] for layer in result["networks"][0]["layers"]] == ["unrecorded"]
 
 
-def count(recent, network, inferences, now):
-    counter = Counter("app_42_inferences", network, "", None, 1, False, None, None, None, APP.id, APP)
+def count(recent, network, inferences, now, category="network_inferences"):
+    counter = Counter(f"app_42_{category}", network, "", None, 1, False, None, None, None, APP.id, APP)
     recent.feed(Sample(counter, now * 10**9, inferences, 10**9), now)
 
 
@@ -82,6 +82,7 @@ def test_top_takes_rates_from_counters_over_its_window_while_the_timeline_is_off
     for now in range(1, 11):
         count(recent, "slow", now % 5 == 2, now)
         count(recent, "fast", 30 if now > 5 else 1000, now)
+        count(recent, "Failed", 7, now, category="inferences")  # the program's own, and no network
     runtime = recent.runtimes[APP.id]
     assert [(network.name, network.rate) for network in runtime.networks()] == [("fast", 30), ("slow", 0.2)]
     assert runtime.rate == 30.2

@@ -76,7 +76,7 @@ async def test_a_real_runtime_from_its_arrival_through_its_timeline_to_its_depar
 
 async def test_a_python_program_has_rates_and_notes_and_needs_no_warning(daemon):
     async def serve(runtime):
-        counter = runtime.counter("inferences", "Net")
+        counter = runtime.counter("network_inferences", "Net")
         conv = runtime.layer("conv", backend="CUDA launch")
         while True:
             counter.add(2)

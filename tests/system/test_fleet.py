@@ -92,7 +92,7 @@ def test_prometheus_has_each_networks_rate_and_undiluted_layers(daemon, processe
     total = 'profiling_network_inferences_total{network="model.onnx #2"}'
 
     with Runtime() as runtime:
-        counter = runtime.counter("inferences", "model.onnx #2")
+        counter = runtime.counter("network_inferences", "model.onnx #2")
         counter.add(30)
         wait_until(lambda: query(total) == [30])
 
