@@ -45,11 +45,16 @@ def hottest(network: Document, top: int) -> Grid:
 
 
 def types(network: Document, top: int) -> Grid:
-    """Self time, added up for each type of layer."""
+    """Self time, added up for each type of layer. Backends show only to mark launch times."""
+    backends: dict[str | None, set[str]] = {}  # by type
+    for layer in network["layers"]:
+        if layer["backend"]:
+            backends.setdefault(layer["type"], set()).add(layer["backend"])
     shown, rest = first(network["types"], top)
     rows: list[Row] = [
         {
             "Type": item["type"] or NO_TYPE,
+            "Backend": ", ".join(sorted(backends.get(item["type"], ()))),
             "Layers": f"{item['layers']:,}",
             "Count": f"{item['count']:,}",
             **_self_cells([item]),
@@ -59,7 +64,8 @@ def types(network: Document, top: int) -> Grid:
     rows += _closing_rows(network, rest, "type")
     if rest:
         rows[-1]["Layers"] = f"{sum(item['layers'] for item in rest):,}"
-    columns = text_columns("Type") + figure_columns("Self", "Share", "Layers", "Count")
+    titles = ["Type", "Backend"] if _has_launch_times(network) else ["Type"]
+    columns = text_columns(*titles) + figure_columns("Self", "Share", "Layers", "Count")
     return Grid(columns, rows, ("Count", "Layers"))
 
 
@@ -130,9 +136,13 @@ def _text_columns(network: Document) -> list[GridColumn]:
     """A backend that all layers share is said once, above the table, unless it needs a warning."""
     titles = ["Layer", "Type"] if has_types(network) else ["Layer"]
     backends = {layer["backend"] for layer in network["layers"]}
-    if len(backends) > 1 or any(map(is_launch_time, backends)):
+    if len(backends) > 1 or _has_launch_times(network):
         titles.append("Backend")
     return text_columns(*titles)
+
+
+def _has_launch_times(network: Document) -> bool:
+    return any(is_launch_time(layer["backend"]) for layer in network["layers"])
 
 
 def _layer_row(layer: Document) -> Row:

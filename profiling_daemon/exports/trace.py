@@ -23,6 +23,7 @@ from profiling_daemon.analysis.model import (
     RuntimeEnd,
     Subject,
     ValueType,
+    is_launch_time,
 )
 from profiling_daemon.client.events import Sample
 from profiling_daemon.exports.lanes import Placed, Shared, Slice, Stacker
@@ -65,13 +66,17 @@ class _Caption:
 
 def _caption(subject: Subject) -> _Caption:
     name = subject.title if isinstance(subject, Network) else subject.name
+    if name is None:
+        name = UNKNOWN
     arguments = []
     if isinstance(subject, Layer):
+        if is_launch_time(subject.backend):  # arguments show only once a slice is selected
+            name = f"{name} ({subject.backend})"
         if subject.backend:
             arguments.append(("backend", subject.backend))
         if subject.type:
             arguments.append(("type", subject.type))
-    return _Caption(UNKNOWN if name is None else name, subject.kind.value, arguments)
+    return _Caption(name, subject.kind.value, arguments)
 
 
 def _arguments(attributes: Iterable[tuple[Attribute, int | str]]) -> dict[str, int | str]:

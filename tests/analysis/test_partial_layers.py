@@ -10,8 +10,10 @@ from profiling_daemon.cli.diff import diff
 from profiling_daemon.cli.report import report
 from profiling_daemon.exports.page import render
 from protocol.extension import RuntimeInfo
+from tests.processes import cli
 from tests.reports import networks
 from tests.scripts import Script, Span, daemon_stream, events_of
+from tests.traces import slices
 
 APP = RuntimeInfo(1, 42, "app_42", "app", timeline=True)
 
@@ -41,6 +43,13 @@ def test_the_report_takes_shares_over_the_inferences_with_layers(home, capsys):
     for text in (capsys.readouterr().out, render(summarize(path), "new")):
         assert "cover 10 of the 200 inferences" in text
         assert "CUDA launch" in text
+
+
+def test_exports_mark_launch_times(home):
+    for name in ("out.pftrace", "out.csv"):
+        cli("export", saved(home / "new"), "-o", name)
+    assert {name for name, *_ in slices((home / "out.pftrace").read_bytes())} == {"net", "conv (CUDA launch)"}
+    assert (home / "out.csv").read_text().count(",conv,CUDA launch,") == 10
 
 
 def test_diff_weighs_a_layer_by_the_inferences_that_have_it(home, capsys):

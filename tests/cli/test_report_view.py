@@ -125,7 +125,10 @@ def test_a_layer_whose_inner_layers_cover_few_runs_says_so(shown):
 
 def test_launch_times_stay_marked_in_every_view(shown):
     for by in (None, "type", "tree"):
-        assert "CUDA launch times cover handing work" in " ".join(shown([APP, model(backend="CUDA launch")], by=by))
+        lines = shown([APP, model(backend="CUDA launch")], by=by)
+        assert "CUDA launch times cover handing work" in " ".join(lines)
+        rows = [line for line in lines if "Conv2d" in line or "convolution" in line]
+        assert {"CUDA launch" in row for row in rows} == {True}
 
 
 def cpu_time(seconds):
