@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import onnx_runtime, pauses, profiles, pytorch, reading, relay, sampling, spans, startup
+from benchmarks import growth, onnx_runtime, pauses, profiles, pytorch, reading, relay, sampling, spans, startup
 from benchmarks.harness import Bench
 
 GROUPS = {
@@ -12,6 +12,7 @@ GROUPS = {
     "pauses": pauses.pauses,
     "report": reading.report,
     "profile": profiles.onnxruntime,
+    "growth": growth.growth,
     "spans": spans.spans,
     "busy": spans.busy,
     "startup": startup.startup,
