@@ -70,7 +70,7 @@ def test_names_that_are_paths_get_folders_in_the_order_of_running(home):
     ]
     summary = summarize(write_inferences(home / "onnx", [[(name, 900) for name in names]]))
     [runtime] = summary.runtimes.values()
-    nodes = layer_tree(*networks(document(summary)), *runtime.networks.values())["nodes"]
+    nodes = layer_tree(*networks(document(summary)), *runtime.networks.values()).nodes()
     assert [(node["label"], node["parent"], node["figures"]["branch"][1]) for node in nodes] == [
         ("net", None, "100.0%"),
         ("/embed/Gather", 0, "15.0%"),

@@ -13,6 +13,7 @@ ONNX and LiteRT models have no layers inside layers, but their names are paths, 
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -43,8 +44,28 @@ class _Node:
         return self.figures.get("share") or 0
 
 
-def layer_tree(network: Document, summary: NetworkSummary) -> Document:
-    """The data of `assets/layers.js`. Each node comes after its parent, and names it by index."""
+@dataclass(frozen=True, slots=True)
+class LayerTree:
+    """The data of `assets/layers.js`."""
+
+    parents: dict[_Node, _Node | None]  # depth first
+    coloured_types: list[str]
+
+    @property
+    def has_time(self) -> bool:
+        return any(node.share for node in self.parents)
+
+    def nodes(self) -> Iterator[Document]:
+        """Each node comes after its parent, and names it by index.
+
+        They are made one at a time, since together they take five times the memory of their JSON.
+        """
+        indices = {node: index for index, node in enumerate(self.parents)}
+        for node, parent in self.parents.items():
+            yield {**_describe(node, parent), "parent": indices[parent] if parent else None}
+
+
+def layer_tree(network: Document, summary: NetworkSummary) -> LayerTree:
     root = _Node("network", network["heading"], network["inferences"])
     _add_layers(root, network["layers"], summary)
     for node in _parents(root):
@@ -61,14 +82,7 @@ def layer_tree(network: Document, summary: NetworkSummary) -> Document:
         node.branch += node.share
         if parent:
             parent.branch += node.branch
-    indices = {node: index for index, node in enumerate(parents)}
-    return {
-        "nodes": [
-            {**_describe(node, parent), "parent": indices[parent] if parent else None}
-            for node, parent in parents.items()
-        ],
-        "colouredTypes": _coloured_types(network),
-    }
+    return LayerTree(parents, _coloured_types(network))
 
 
 def _add_layers(root: _Node, listed: list[Document], summary: NetworkSummary) -> None:

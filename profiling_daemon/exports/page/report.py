@@ -8,7 +8,7 @@ from profiling_daemon.analysis.report import Document, document
 from profiling_daemon.analysis.summary import NetworkSummary, Summary
 from profiling_daemon.exports import counter_text, layer_grids, report_text
 from profiling_daemon.exports.page import plots, shell
-from profiling_daemon.exports.page.layer_tree import layer_tree
+from profiling_daemon.exports.page.layer_tree import LayerTree, layer_tree
 from profiling_daemon.exports.page.over_time import over_time
 from profiling_daemon.quantities import format_duration
 
@@ -45,7 +45,7 @@ class _Network:
         return any(is_launch_time(layer["backend"]) for layer in self.figures["layers"])
 
     @property
-    def tree(self) -> Document:
+    def tree(self) -> LayerTree:
         return layer_tree(self.figures, self.summary)
 
     @property

@@ -29,7 +29,7 @@ function button(attributes, label, onClick) {
   return made;
 }
 
-/** Reads what the template's `data` macro put inside an element. */
+/** Reads the JSON that a template put inside an element. */
 function dataOf(container) {
   return JSON.parse(container.querySelector(":scope > script[type='application/json']").text);
 }
