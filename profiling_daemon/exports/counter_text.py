@@ -1,5 +1,7 @@
 """A report's counters: as a few sentences, and as the full table."""
 
+from collections import Counter
+
 from profiling_daemon.analysis.report import Document
 from profiling_daemon.exports.grid import Grid, Row, figure_columns, first, text_columns
 from profiling_daemon.quantities import (
@@ -15,8 +17,9 @@ _MAX_OTHERS = 4
 _NOTABLE_PRESSURE = 0.05  # of the time
 _PRESSURES = {"CPU pressure": "a free core", "Memory pressure": "memory", "I/O pressure": "I/O"}
 _MACHINE = ("host", "host_sensors")
+_INFERENCES = "_network_inferences"
 # The report gives what these count in other words, as networks and as losses.
-_TOLD_ELSEWHERE = ("_network_inferences", "_profiler")
+_TOLD_ELSEWHERE = (_INFERENCES, "_profiler")
 
 
 def lines(report: Document) -> list[str]:
@@ -36,7 +39,7 @@ def lines(report: Document) -> list[str]:
             others.append(counter)
     busiest = sorted(processes.values(), key=_cpu_seconds, reverse=True)
     shown, rest = first(busiest, _MAX_PROCESSES)
-    found = [_process_line(counters) for counters in shown]
+    found = [_untimed_line(report), *(_process_line(counters) for counters in shown)]
     if rest:
         seconds = format_value(sum(map(_cpu_seconds, rest)), "seconds")
         found.append(f"{plural(len(rest), 'more program')} used {seconds} of CPU time.")
@@ -80,6 +83,21 @@ def _values(counters: list[Document], name: str, key: str) -> list[float]:
 
 def _cpu_seconds(counters: list[Document]) -> float:
     return sum(_values(counters, "CPU time", "total_in_capture"))
+
+
+def _untimed_line(report: Document) -> str:
+    """The inferences of each network whose runtime sent no timeline, and so has no table."""
+    untimed = [runtime for runtime in report["runtimes"] if not runtime["timeline_recorded"]]
+    categories = {runtime["name"] + _INFERENCES for runtime in untimed}
+    counts: Counter[str] = Counter()
+    for counter in report["counters"]:
+        if counter["category"] in categories and counter.get("total_in_capture"):
+            counts[counter["name"]] += round(counter["total_in_capture"])
+    shown, rest = first(counts.most_common(), _MAX_OTHERS)
+    facts = [f"{plural(count, 'inference')} of {name}" for name, count in shown]
+    if rest:
+        facts.append(f"and {plural(len(rest), 'more network')}")
+    return f"Counted, and not timed: {'; '.join(facts)}." if facts else ""
 
 
 def _process_line(counters: list[Document]) -> str:

@@ -100,6 +100,12 @@ subprocess.run(["sh", "-c", sys.executable + " child.py"], check=True)
     assert networks.keys() == {"request", "tiny.onnx"}
     assert "tiny.onnx" in [layer["name"] for layer in networks["request"]["layers"]]
     assert files_in(library.folder) == before
+    assert "not timed" not in result.stdout
+
+
+def test_run_without_a_timeline_reports_the_count(daemon, application):
+    result = cli("run", "--no-timeline", application.python, "-c", INFER + "for _ in range(7): infer()")
+    assert "Counted, and not timed: 7 inferences of tiny.onnx." in result.stdout
 
 
 def test_a_service_runs_without_a_daemon_and_shows_once_there_is_one(serve, processes, installed_cli, application):
