@@ -163,7 +163,7 @@ class OnnxRuntimeAdapter(Adapter):
             start_ns = monotonic_ns()
             try:
                 run = self.guarded(self._begin_run, session, shapes, stretch)
-                start_ns = monotonic_ns()
+                start_ns = run.place.start() if run else monotonic_ns()
                 return original(session, *args, **kwargs)
             finally:
                 self._end_run(run, start_ns, stretch)
@@ -184,7 +184,7 @@ class OnnxRuntimeAdapter(Adapter):
             stretch = self._enter_stretch(session, is_queued=True)
             shapes = _lazily(self._inputs.of_feed, (output_names, input_feed), {})
             run = self.guarded(self._begin_run, session, shapes, stretch)
-            start_ns = monotonic_ns()
+            start_ns = run.place.start(in_this_thread=False) if run else monotonic_ns()
 
             def done(*results: Any) -> Any:
                 self._end_run(run, start_ns, stretch)
@@ -240,7 +240,7 @@ class OnnxRuntimeAdapter(Adapter):
         with self.guard():
             if run is not None:
                 run.start_ns = start_ns
-                run.end_ns = end_ns
+                run.end_ns = run.place.stop()
                 run.executing_thread = thread.get_native_id()
             if stretch is not None:
                 stretch.leave(end_ns - start_ns, run)

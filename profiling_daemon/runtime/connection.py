@@ -266,7 +266,9 @@ class Connection:
 
     def _encode(self, items: list[Item], everything: bool) -> None:
         waited = len(self._encoder.waiting)
-        packets = self._encoder.encode(items, everything)
+        # Collections go first, so that whoever has an inference has those that overlapped it.
+        packets = [] if self._told_complete else self._encoder.collections()
+        packets += self._encoder.encode(items, everything)
         dropped = self._recording.take_unreported_drops()
         if dropped:
             packets = self._encoder.dropped(dropped) + packets

@@ -38,12 +38,14 @@ class Declarations:
         self.workloads: dict[tuple[str, str | Description], int] = {}
         self._declared: set[int] = set()
         self._labels: dict[tuple[str, str], int] = {}
+        self._own_labels: dict[str, int] = {}
         self._admitted: set[Hashable] = set()
 
     def start_again(self) -> None:
         """Declares the vocabulary. Everything else is declared again at its next use."""
         for table in (self.networks, self.workloads, self._declared, self._labels):
             table.clear()
+        self._own_labels.clear()
         for word in Word:
             self._add(label_record(word.value))
         for word in (Word.START_OF_LIFE, Word.END_OF_LIFE):
@@ -82,6 +84,14 @@ class Declarations:
         self._add(label)
         self._labels[key] = label.guid
         return label.guid
+
+    def own_label(self, text: str) -> int:
+        """A label of the library's own. They are few, so no limit applies."""
+        if text not in self._own_labels:
+            label = label_record(text)
+            self._add(label)
+            self._own_labels[text] = label.guid
+        return self._own_labels[text]
 
     def _declare_layer(self, network: int, layer: Description) -> int:
         """Name and backend identify a layer, so the first type that it is given stays."""

@@ -18,9 +18,11 @@ records are packed by one call, in which each line is one record.
 
 from collections.abc import Callable
 from datetime import timedelta
+from time import monotonic_ns
 
 from profiling_daemon.runtime.attributes import Attributes
 from profiling_daemon.runtime.declarations import Declarations, WrittenStructure
+from profiling_daemon.runtime.evidence import FINEST_GRAIN_NS, Observation
 from profiling_daemon.runtime.nesting import UnplacedSpans, enclosing
 from profiling_daemon.runtime.spans import (
     Item,
@@ -37,10 +39,21 @@ from protocol.codec import encode
 from protocol.layouts import ENTITY, EVENT, RELATIONSHIP, RecordLayout, joined, joined_with_packed
 from protocol.packets import TimelineDirectory
 from protocol.timeline import Label, Link, encode_record, pack_records
-from protocol.vocabulary import DECLARATIONS, MEASUREMENT_PREFIX, TEXT_VALUE, AttributeKind, Word
+from protocol.vocabulary import (
+    COLLECTION,
+    DECLARATIONS,
+    EVIDENCE_PREFIX,
+    GENERATION,
+    MEASUREMENT_PREFIX,
+    TEXT_VALUE,
+    AttributeKind,
+    Evidence,
+    Word,
+)
 
 _NOBODY = -1  # in place of the GUID of a span that began while nobody listened
 _MARK = encode_record(DECLARATIONS)
+_COLLECTION = label_record(COLLECTION)
 _MICROSECOND = timedelta(microseconds=1)
 
 # The ids of records, and the kinds of link.
@@ -63,6 +76,7 @@ def _packed(guid: int) -> bytes:
 
 
 # Those that stand as a link's attribute, packed once.
+_NAME = _packed(GuidGenerator.static(Word.NAME))
 _TYPE = _packed(GuidGenerator.static(Word.TYPE))
 _CHILD = _packed(GuidGenerator.static(Word.CHILD))
 _NESTED = _packed(GuidGenerator.static(Word.NESTED))
@@ -85,6 +99,7 @@ _pack_event = _packer(EVENT, RELATIONSHIP)
 _pack_inference = _packer(ENTITY, RELATIONSHIP, RELATIONSHIP, EVENT, RELATIONSHIP)
 _pack_layer = _packer(ENTITY, RELATIONSHIP, RELATIONSHIP)
 _START_AND_END = (EVENT, RELATIONSHIP, EVENT, RELATIONSHIP)
+_pack_collection = _packer(ENTITY, RELATIONSHIP, EVENT, RELATIONSHIP)
 _pack_whole_layer = _packer(ENTITY, *[RELATIONSHIP] * 3, *_START_AND_END)
 _pack_whole_inner_layer = _packer(ENTITY, *[RELATIONSHIP] * 4, *_START_AND_END)
 
@@ -98,11 +113,13 @@ class Encoder:
         self._with_attributes = with_attributes
         self._declarations = Declarations()
         self._written_structure = WrittenStructure()
+        self._evidence_labels: dict[Evidence, int] = {}  # empty until they are declared
         self._pieces: list[bytes] = []  # the records in each must stay in one packet
         # A GUID that is taken and not sent reads as a loss. So whatever can fail comes first.
         self._next_guid = guids.next
         self._two_guids = guids.runs(2)
         self._three_guids = guids.runs(3)
+        self._four_guids = guids.runs(4)
         self._five_guids = guids.runs(5)
         self._eight_guids = guids.runs(8)
         self._nine_guids = guids.runs(9)
@@ -110,6 +127,7 @@ class Encoder:
     def begin(self) -> list[bytes]:
         """The packets that start a timeline, or start it again for a host that has restarted."""
         self._declarations.start_again()
+        self._evidence_labels = {}
         return [encode(TimelineDirectory()), *self._take_packets()]
 
     def encode(self, items: list[Item], everything: bool = False) -> list[bytes]:
@@ -137,6 +155,13 @@ class Encoder:
         """The packets that tell of spans which will never be sent."""
         self._add_data(0, count, _DROPPED_SPANS)
         return self._take_packets()
+
+    def collections(self) -> list[bytes]:
+        """The packets for the long garbage collections since the last call."""
+        collections = self._tracer.collections.take_long_ones()
+        for collection in collections:
+            self._add_collection(*collection)
+        return self._take_packets() if collections else []
 
     def _take_packets(self) -> list[bytes]:
         declarations = self._declarations.pieces
@@ -195,14 +220,17 @@ class Encoder:
             place = span._sent
             if place is None or (span._outlived and _was_sent_as_layer(place)):
                 place = self._open(span)  # a start that went out as a layer's stays unfinished
-            guid, _, _, _ = place
+            guid, _, _, is_layer = place
             if type(span) is not Span:
                 self._add_extras(guid, span)
             if span._attributes and self._with_attributes:
                 self._add_attributes(guid, span._attributes)
+            end = span._end or 0
+            if not is_layer and end - span._start >= FINEST_GRAIN_NS:
+                self._add_evidence(guid, span, end)
             event, link = next(self._two_guids)
             self._pieces.append(_pack_event(
-                _EVENT, span._end, span._thread, event,
+                _EVENT, end, span._thread, event,
                 _LINK, _EXECUTION, link, guid, event, _END_OF_LIFE,
             ))  # fmt: skip
         except Exception:  # its names came from the program, and must not end the thread
@@ -288,6 +316,48 @@ class Encoder:
             else:
                 text = encode_record(Label(TEXT_VALUE, label_record(value).text))
                 self._add_data(guid, TEXT_VALUE, label(_TEXT_PREFIX, name), before=text)
+
+    def _add_evidence(self, guid: int, span: Span, end: int) -> None:
+        # A span has none if it ended just as its parent did, in another thread.
+        observation: Observation | None = getattr(span, "_observation", None)
+        if observation is None:
+            return
+        began = monotonic_ns()
+        if not self._evidence_labels:
+            label = self._declarations.own_label
+            self._evidence_labels = {name: label(EVIDENCE_PREFIX + name) for name in Evidence}
+        labels = self._evidence_labels
+        evidence = observation.of_thread()
+        collecting = self._tracer.collections.overlap(span._start, end, span._thread)
+        if collecting is not None:
+            evidence[Evidence.GC], evidence[Evidence.OWN_GC] = collecting
+        links = [
+            _pack_data(_LINK, _DATA, self._next_guid(), guid, value, labels[name])
+            for name, value in evidence.items()
+            if value >= 0  # a total can start again, as when a process is restored from disk
+        ]
+        self._pieces.append(b"".join(links))
+        self._tracer.budget.spend(began, monotonic_ns())
+
+    def _add_collection(self, start: int, end: int, thread: int, generation: int) -> None:
+        """It is a named entity with no type, so that no reader takes it for an inference.
+
+        The name's label goes with it, since a live reader forgets names that nothing is using.
+        """
+        generation_label = self._declarations.own_label(_NUMBER_PREFIX + GENERATION)
+        guid, name_link, event, event_link = next(self._four_guids)
+        self._pieces.append(encode_record(_COLLECTION) + _pack_collection(
+            _ENTITY, guid,
+            _LINK, _LABEL, name_link, guid, _COLLECTION.guid, _NAME,
+            _EVENT, start, thread, event,
+            _LINK, _EXECUTION, event_link, guid, event, _START_OF_LIFE,
+        ))  # fmt: skip
+        self._add_data(guid, generation, generation_label)
+        event, event_link = next(self._two_guids)
+        self._pieces.append(_pack_event(
+            _EVENT, end, thread, event,
+            _LINK, _EXECUTION, event_link, guid, event, _END_OF_LIFE,
+        ))  # fmt: skip
 
     def _add_data(self, head: int, value: int, label: int, before: bytes = b"") -> None:
         link = _pack_data(_LINK, _DATA, self._next_guid(), head, value, label)

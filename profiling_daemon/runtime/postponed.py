@@ -11,8 +11,10 @@ A span is held by lending it a stand-in for its tracer, so that other spans pay 
 """
 
 from collections.abc import Callable
+from time import monotonic_ns
 from typing import Any, cast
 
+from profiling_daemon.runtime.evidence import Observation, Opening
 from profiling_daemon.runtime.execution import Execution, check_recordable
 from profiling_daemon.runtime.native import thread
 from profiling_daemon.runtime.spans import Item, RecordedSpan, Span, Tracer
@@ -55,6 +57,9 @@ class Postponed:
         self._tracer = tracer
         self._parent: Span | None = None
         self._holds: list[_Hold] = []  # from the inside out
+        self._start = 0
+        self._opening: Opening | None = None
+        self._observation: Observation | None = None
         with tracer.holding:
             span = tracer.last_entered.get()
             while span is not None:
@@ -65,6 +70,27 @@ class Postponed:
         if hurry is not None:
             tracer.owed[self] = hurry
 
+    def start(self, *, in_this_thread: bool = True) -> int:
+        """Returns the time, as the execution starts. With `stop`, it gives an inference evidence.
+
+        If another thread does the work, this thread's CPU time and waits say nothing about it.
+        """
+        if self._parent is None and self._tracer.enabled:
+            opening = self._tracer.thread.witness.open()
+            self._start = opening[0]
+            self._opening = opening if in_this_thread else None
+        else:
+            self._start = monotonic_ns()
+        return self._start
+
+    def stop(self) -> int:
+        """Returns the time, as the execution ends. Any thread may call it."""
+        end = monotonic_ns()
+        is_inference = self._parent is None or self._parent._end
+        if self._start and is_inference:
+            end, self._observation = self._tracer.observe(self._opening, self._start, end)
+        return end
+
     def settle(self, execution: Execution | None) -> None:
         """Records the execution, if there is one, and lets the spans around it go."""
         if execution is not None:
@@ -74,7 +100,7 @@ class Postponed:
             if execution is not None:
                 if parent is not None and parent._end and parent._end < execution.end_ns:
                     parent = None  # like any span that outlives its parent, it is an inference
-                self._tracer.put(RecordedSpan(execution, parent, self._thread))
+                self._tracer.put(RecordedSpan(execution, parent, self._thread, self._observation))
             for hold in self._holds:
                 hold.release()
             self._holds.clear()

@@ -23,6 +23,7 @@ class Recording:
 
     def switch(self, on: bool) -> None:
         """Starts or stops recording."""
+        self.tracer.collections.allow(on)
         self.tracer.enabled = on
         self.timeline.enabled = on
 

@@ -2,6 +2,7 @@
 
 A span's cost is paid by the program, so it does as little as it can. On entry it finds its parent,
 and on exit it joins the `Tracer`'s queue. All the rest is left to the `Encoder`, in another thread.
+An outermost span takes its times from its thread's `Witness`, which gathers its evidence.
 
 Each thread or task knows only the last span that it entered. A span that ends is merely marked so,
 and the next one skips ended spans in looking for its parent:
@@ -27,7 +28,9 @@ from time import monotonic_ns
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from profiling_daemon.runtime.attributes import Attributes, AttributeValue, checked
+from profiling_daemon.runtime.evidence import FINEST_GRAIN_NS, Budget, Observation, Opening, Witness
 from profiling_daemon.runtime.execution import Execution
+from profiling_daemon.runtime.garbage import Collections
 from profiling_daemon.runtime.instruments import Instrument
 from profiling_daemon.runtime.interrupts import catches_everywhere
 from profiling_daemon.runtime.native import thread
@@ -62,6 +65,8 @@ class Span:
     __slots__ = (
         "_attributes",
         "_end",
+        "_observation",
+        "_opening",
         "_outlived",
         "_parent",
         "_sent",
@@ -81,6 +86,9 @@ class Span:
     _thread: int
     _outlived: bool  # it ended after its parent, and `_parent` only leads later spans to theirs
     _sent: Place | None
+    # Set only for an inference.
+    _opening: Opening
+    _observation: Observation | None  # only once it has ended, and if it lasted a finest grain
 
     @catches_everywhere
     def __enter__(self) -> Self:
@@ -103,7 +111,11 @@ class Span:
             tracer.last_entered.set(self)  # only now that it is whole may other spans find it
             if tracer.enabled:
                 self._thread = tracer.thread.id
-                self._start = monotonic_ns()
+                if parent is None:
+                    self._opening = tracer.thread.witness.open()
+                    self._start = self._opening[0]
+                else:
+                    self._start = monotonic_ns()
             return self
         except BaseException:
             self._abandon()
@@ -113,8 +125,11 @@ class Span:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
             end = monotonic_ns() if self._start else _UNTIMED
-            if self._parent is not None and self._parent._end:
-                self._leave_parent()
+            if self._parent is None:
+                if self._start and end - self._start >= FINEST_GRAIN_NS:
+                    end = self._observe(self._opening, end)
+            elif self._parent._end:
+                self._leave_parent(end)
             self._end = end
             if self._start:
                 tracer = self._tracer
@@ -179,11 +194,18 @@ class Span:
         if self._end == 0:
             self._end = _UNTIMED
 
-    def _leave_parent(self) -> None:
+    def _observe(self, opening: Opening | None, end: int) -> int:
+        """Keeps what was seen of an inference that has just ended, and returns its end."""
+        end, self._observation = self._tracer.observe(opening, self._start, end)
+        return end
+
+    def _leave_parent(self, end: int) -> None:
         """Lets go of the ended spans around it. Tasks that each start the next would keep all."""
         self._outlived = True
         while self._parent is not None and self._parent._end:
             self._parent = self._parent._parent
+        if self._start:
+            self._observe(None, end)  # it has turned out to be an inference
 
 
 class MeasuredSpan(Span):
@@ -228,8 +250,11 @@ class MeasuredSpan(Span):
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
             end = monotonic_ns()
-            if self._parent is not None and self._parent._end:
-                self._leave_parent()
+            if self._parent is None:
+                if self._start:
+                    end = self._observe(self._opening, end)
+            elif self._parent._end:
+                self._leave_parent(end)
             self._end = end
             return self._stop_and_queue()
         except BaseException:
@@ -270,8 +295,15 @@ class RecordedSpan(Span):
 
     __slots__ = ("execution",)
 
-    def __init__(self, execution: Execution, parent: Span | None, default_thread: int) -> None:
+    def __init__(
+        self,
+        execution: Execution,
+        parent: Span | None,
+        default_thread: int,
+        observation: Observation | None = None,
+    ) -> None:
         self.execution = execution
+        self._observation = observation
         _fill_in(self, execution, parent, default_thread)
 
     def unfold(self) -> Iterator[Span]:
@@ -334,8 +366,9 @@ def count_spans(item: Item) -> int:
 
 
 class _ThisThread(thread._local):
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget, collections: Collections) -> None:
         self.id = thread.get_native_id()
+        self.witness = Witness(budget, collections)
 
 
 class Tracer:
@@ -345,13 +378,17 @@ class Tracer:
         self.enabled = False
         self.capacity = capacity
         self.tripwire = Tripwire()
+        self.collections = Collections()
         self.reset()
 
     def reset(self) -> None:
         """Forgets the spans of the process that forked this one."""
         self.since = monotonic_ns()  # a span that began earlier is that process's to report
         self.last_entered: ContextVar[Span | None] = ContextVar("span", default=None)
-        self.thread = _ThisThread()
+        self.collections.allow(False)
+        self.collections = Collections()
+        self.budget = Budget()
+        self.thread = _ThisThread(self.budget, self.collections)
         self.queue: deque[Item] = deque()
         self._drops = itertools.count()  # which, unlike `+=`, is atomic
         self._drops_read = 0
@@ -370,6 +407,12 @@ class Tracer:
         while span is not None and (span._end or span._start > execution.start_ns):
             span = span._parent
         return span
+
+    def observe(
+        self, opening: Opening | None, start: int, end: int
+    ) -> tuple[int, Observation | None]:
+        """Takes an inference that has just ended. Returns its end, and what was seen of it."""
+        return self.thread.witness.close(opening, start, end) if self.enabled else (end, None)
 
     def put(self, item: Item) -> None:
         """Queues an item, if anyone listens. A full queue drops its oldest."""
