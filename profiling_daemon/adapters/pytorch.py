@@ -82,7 +82,9 @@ class PyTorchAdapter(Adapter):
         """Makes our `Module.__call__`."""
         dynamo = self._torch._C._dynamo.eval_frame
         is_being_compiled = self._torch.compiler.is_dynamo_compiling
-        compiler_at_work = dynamo.get_eval_frame_callback
+        # Not `get_eval_frame_callback`: in PyTorch 2.7 each call of it loses a reference, until the
+        # process crashes.
+        swap_compiler = dynamo.set_eval_frame
         last_inference = self._last_inference.get
         begin_inference = self._begin_inference
         begin_layer = self._begin_layer
@@ -90,9 +92,11 @@ class PyTorchAdapter(Adapter):
         def call(self: Module, *args: Any, **kwargs: Any) -> Any:
             compiled = self._compiled_call_impl
             run = self._call_impl if compiled is None else compiled
-            # Dynamo takes the first test for true, and so never reads further. The second keeps it
-            # from compiling our other functions, between two graphs.
-            if is_being_compiled() or compiler_at_work() is not None:
+            if is_being_compiled():  # Dynamo takes this for true, and so never reads further
+                return run(*args, **kwargs)
+            compiler = swap_compiler(None)
+            if compiler is not None:  # between two graphs, it would compile our other functions
+                swap_compiler(compiler)
                 return run(*args, **kwargs)
 
             inference = last_inference()
