@@ -154,6 +154,9 @@ def _compare_networks(
     old_inferences = old.summary.inferences if old else None
     new_inferences = new.summary.inferences if new else None
     inferences = _change(old_inferences, new_inferences, threshold, least_ns=0)
+    side_without_them = _side_without(inferences, old, new)
+    if side_without_them and side_without_them.summary.network.lacks_times:
+        inferences["status"] = "unmeasured"
     least_impact_ns = _LEAST_IMPACT * (inferences["old_p50_ns"] or 0)
     old_layers = old.summary.layers if old else {}
     new_layers = new.summary.layers if new else {}
@@ -166,11 +169,13 @@ def _compare_networks(
         if new_timings and new_with_layers:
             runs_per_inference = new_timings.durations.count / new_with_layers
         change = _change(old_timings, new_timings, threshold, least_impact_ns / runs_per_inference)
-        side_without_it = {"added": old, "removed": new}.get(change["status"])
+        side_without_it = _side_without(change, old, new)
         if side_without_it and None in side_without_it.layer_names:
             change["status"] = "unnamed"
         elif side_without_it and not side_without_it.layer_names:
             change["status"] = "unrecorded"
+        elif side_without_it and side_without_it.summary.network.lacks_times:
+            change["status"] = "unmeasured"
         layer = after or before
         assert layer
         layers.append(
@@ -191,6 +196,13 @@ def _compare_networks(
         "new_inferences_with_layers": new_with_layers,
         "layers": layers,
     }
+
+
+def _side_without(
+    change: Document, old: _NetworkInProcess | None, new: _NetworkInProcess | None
+) -> _NetworkInProcess | None:
+    """The network that has no time for what the other has one for."""
+    return {"added": old, "removed": new}.get(change["status"])
 
 
 def _change(

@@ -61,6 +61,7 @@ class Network:
     name: str | None = None
     order: int = 0  # ranks networks that nothing else tells apart
     has_starts: bool = True  # see `has_starts`
+    lacks_times: bool = False  # some layers, or all inferences, ran but have no time in the file
 
     @property
     def kind(self) -> Kind:
@@ -401,7 +402,8 @@ class Topic(Enum):
     LATE_START = auto()  # no news if the runtime is older than the capture
     HIDDEN_LOSSES = auto()
     DROPPED_ATTRIBUTES = auto()
-    PROFILE = auto()  # what a JSON profile holds or lacks
+    PROFILE = auto()  # what a JSON profile lacks, or what qualifies its figures
+    PREPARATION = auto()  # the time before the first inference
 
 
 @dataclass(frozen=True, slots=True)

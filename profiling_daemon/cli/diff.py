@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.text import Text
 
 from profiling_daemon.analysis.compare import FEWEST_EXECUTIONS, compare
-from profiling_daemon.analysis.model import Selection, is_launch_time
+from profiling_daemon.analysis.model import Selection, Topic, is_launch_time
 from profiling_daemon.analysis.report import Document, document, why_empty
 from profiling_daemon.analysis.selection import describe
 from profiling_daemon.analysis.summary import Summary
@@ -32,6 +32,7 @@ _VERDICTS = {
     "unjudged": "too few to judge",
     "unnamed": "not among the other's named layers",
     "unrecorded": "the other has no layers",
+    "unmeasured": "not measured in the other",
 }
 
 
@@ -59,6 +60,10 @@ def _read_inferences(path: Path, selection: Selection | None) -> Summary:
         say(f"{path}: {describe(summary.selected)}")
     if summary.losses:
         warn_of_losses(document(summary), f"{path}: ")
+    for runtime in summary.runtimes.values():
+        for note in runtime.end.notes:
+            if note.topic is Topic.PROFILE:
+                say(f"{path}: {runtime.info.name}: {note.text}")
     if not any(runtime.networks for runtime in summary.runtimes.values()):
         raise ProfilingError(f"{path} has no inferences to compare. {why_empty(summary)}")
     return summary

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from profiling_daemon.analysis.model import Finding, Loss, Selected, Selection
+from profiling_daemon.analysis.model import Finding, Loss, RuntimeEnd, Selected, Selection, Topic
 from profiling_daemon.analysis.selection import describe, read_selected
 from profiling_daemon.cli.output import created
 from profiling_daemon.cli.tables import reading
@@ -23,6 +23,7 @@ def export(
         from profiling_daemon.exports.table import write_parquet as write
     causes: dict[str, None] = {}  # a set that keeps its order
     selections: list[Selected] = []
+    profile_notes: list[str] = []
 
     def noting(findings: Iterable[Finding]) -> Iterator[Finding]:
         for finding in findings:
@@ -30,12 +31,20 @@ def export(
                 causes[finding.cause] = None
             elif isinstance(finding, Selected):
                 selections.append(finding)
+            elif isinstance(finding, RuntimeEnd):
+                profile_notes.extend(
+                    f"{finding.runtime.name}: {note.text}"
+                    for note in finding.notes
+                    if note.topic is Topic.PROFILE
+                )
             yield finding
 
     with created(output, force, path) as file, reading(path) as progress:
         write(noting(read_selected(path, selection, progress)), file)
     for selected in selections:
         say(describe(selected))
+    for note in profile_notes:
+        say(note)
     for cause in list(causes)[:_MAX_WARNINGS]:
         say(f"warning: {cause}")
     if len(causes) > _MAX_WARNINGS:

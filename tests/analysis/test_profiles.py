@@ -11,13 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from profiling_daemon import CaptureError, onnx_profile
+from profiling_daemon import CaptureError, load, onnx_profile
+from profiling_daemon.analysis.compare import compare
 from profiling_daemon.analysis.profiles import reader, table
 from profiling_daemon.analysis.reading import read_file
+from profiling_daemon.analysis.report import summarize
 from profiling_daemon.exports.table import write_csv
 from tests.adapters.helpers import require_framework
 from tests.adapters.onnx_models import chain, save
-from tests.processes import ROOT, cli_json
+from tests.processes import ROOT, cli, cli_json
 from tests.recorded import RECORDINGS
 from tests.reports import inference_count, layer_counts, networks, report_of
 from tests.viewers import perfetto
@@ -225,6 +227,12 @@ def test_a_timer_that_lacks_a_number_is_a_loss(report, value):
     assert not result["complete"]
 
 
+@pytest.mark.parametrize("number", [b"34214,432000", b"34.214,432000", b"34,214.432000"])
+def test_a_locales_number_is_refused_and_not_read_as_two(report, number):
+    with pytest.raises(CaptureError, match=f"{number.decode()}, .*LC_ALL=C"):
+        report(ARMNN_20.read_bytes().replace(b"34214.432000", number))
+
+
 def test_an_event_that_makes_no_sense_is_a_loss(report):
     events = [event("a", 11, 2), event("b", None, 2), event("c", 15, 1, category="node"), event("model_run", 10, 9)]
     assert "2 events could not be understood" in said(report(events))
@@ -297,7 +305,9 @@ def test_real_runs_from_several_threads(tmp_path):
     assert [(layer["count"], layer["parent"]) for layer in layers(result).values()] == [(40, None)] * 5
 
 
-def test_a_profile_without_inferences_says_why():
+def test_a_profile_without_inferences_says_why(report):
+    graph = json.loads(ARMNN_23.read_text())["ArmNN"]["Graph"]
+    assert "only the graph" in said(report({"ArmNN": {"Graph": graph}}))
     text = said(report_of(SAMPLES / "armnn-23.08-asynchronous.log"))
     assert "asynchronous Execute" in text
     assert "--timeline" not in text
@@ -338,6 +348,45 @@ def test_diff_pairs_the_layers_of_two_profiles(home):
     [network] = cli_json("diff", ONNX, home / "slower.json")["networks"]
     [matmul] = [layer for layer in network["layers"] if layer["name"] == "inner_matmul"]
     assert matmul["new_p50_ns"] == 3 * matmul["old_p50_ns"]
+
+
+def without_kernel_times(data):
+    def zeroed(timer):
+        return re.sub(rb"\d+\.\d{6}", b"0.000000", timer[0])
+
+    return re.sub(rb"KernelTimer.*?\]", zeroed, data, flags=re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("sample", "damage", "name"),
+    [
+        (ARMNN_20, without_kernel_times, "Convolution2d/NEIm2ColKernel"),
+        (ARMNN_20, lambda data: data[:7000], "Softmax"),
+        (ONNX, lambda data: re.sub(rb'"dur" :\d+(?=.*"relu_)', b'"dur" :0', data), "relu"),
+        (ONNX, lambda data: data[:4000], "inferences"),
+    ],
+)
+def test_diff_takes_nothing_for_removed_that_was_not_measured(tmp_path, sample, damage, name):
+    (tmp_path / "damaged").write_bytes(damage(sample.read_bytes()))
+    sides = [summarize(sample), summarize(tmp_path / "damaged")]
+    for old, new in (sides, reversed(sides)):
+        [network] = compare(old, new, None)["networks"]
+        statuses = {row.get("name", "inferences"): row["status"] for row in (network["inferences"], *network["layers"])}
+        assert statuses[name] == "unmeasured"
+        assert not {"added", "removed"} & set(statuses.values())
+
+
+def test_every_command_says_what_was_not_measured(home):
+    path = home / "zeros.json"
+    path.write_bytes(without_kernel_times(ARMNN_20.read_bytes()))
+    note = "Arm NN: not measured, and so not listed: 9 timers"
+    compared = cli("diff", ARMNN_23, path)
+    assert note in compared.stderr
+    assert "optimising" not in compared.stderr
+    assert note in cli("export", path, "-o", "zeros.csv").stderr
+    loaded = load(path)
+    assert note in said(loaded.report)
+    assert loaded.table()["duration_ns"].min() > 0
 
 
 def test_perfetto_nests_kernels(home):

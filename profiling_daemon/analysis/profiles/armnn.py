@@ -78,11 +78,17 @@ class _Reader:
             self.remarks.notes.append("every inference's time is zero, which means not measured.")
         elif profile.is_whole and inferences and inferences.events:
             self.remarks.losses.append("the inferences' times are not all numbers with a unit")
+        elif profile.is_whole and not sections:
+            self.remarks.notes.append(
+                "the profile has only the graph. Times need ProfilingDetailsMethod::"
+                "DetailsWithEvents, or ExecuteNetwork's --output-network-details."
+            )
         elif profile.is_whole:
             self.remarks.notes.append(
                 "the profiler saw no inference. Enable it before they run. "
                 "It never sees those of the asynchronous Execute."
             )
+        self._network.lacks_times = bool(self._unmeasured or self._uneven or not profile.is_whole)
         self._remark(profile.is_whole)
 
     def _add_inferences(self, event: Event) -> None:

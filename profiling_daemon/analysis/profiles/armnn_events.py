@@ -24,9 +24,12 @@ import numpy as np
 from profiling_daemon.analysis.model import Ints
 from profiling_daemon.analysis.profiles.parsing import Parser, escape_names
 from profiling_daemon.analysis.profiles.table import LATEST_NS
+from profiling_daemon.errors import CaptureError
 
 # Arm NN escapes no name. Older releases give some kernels a few stray bytes, even a line break.
 _KEY = re.compile(r'(\t")([^\n]{0,4096}|\w+KernelTimer/\d+: [^\t]{0,64}?)(": \{\n)')
+# Arm NN writes one value to a line, so a comma between digits is a locale's.
+_LOCAL_NUMBER = re.compile(r'"raw": \[\n\t+(\d[\d.]*,\d[\d.,]*\d{5}),?\n')
 _NUMBERED = re.compile(r"(?P<name>.*)_#(?P<number>\d{1,9})", re.DOTALL)
 _KERNEL = re.compile(r"\w+KernelTimer/(?P<number>\d{1,9}): (?P<name>.*)", re.DOTALL)
 _DURATION = "Wall clock time"
@@ -75,7 +78,7 @@ class _Object:
 def parse(pieces: Iterable[str]) -> Profile:
     """Takes the text from the key `"ArmNN"` onwards."""
     text = escape_names(_with_brace(pieces), _KEY, boundary='\t"')
-    parser = Parser(text, ijson.basic_parse_coro)
+    parser = Parser(map(_without_locale, text), ijson.basic_parse_coro)
     parts = [part for whole in _objects(parser) for top in whole.objects for part in top.objects]
     sections = [_event(part) for part in parts if part.key != "Graph"]
     shapes: dict[str | None, tuple[str, str]] = {
@@ -89,6 +92,17 @@ def parse(pieces: Iterable[str]) -> Profile:
 def _with_brace(pieces: Iterable[str]) -> Iterator[str]:
     yield "{"
     yield from pieces
+
+
+def _without_locale(text: str) -> str:
+    """Refuses a number such as `34,214.432000`, which JSON would take for two inferences' times."""
+    number = _LOCAL_NUMBER.search(text)
+    if number:
+        raise CaptureError(
+            f"Arm NN's profile has the number {number[1]}, in the form of the program's locale. "
+            "Run it with LC_ALL=C, or give Print a stream with std::locale::classic()"
+        )
+    return text
 
 
 def _objects(tokens: Iterable[tuple[str, Any]]) -> list[_Object]:

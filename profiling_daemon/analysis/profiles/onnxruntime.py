@@ -152,6 +152,7 @@ class _Reader:
         in_runs = self._in_runs(rows) if has_runs else rows
         self._remark(is_whole, has_runs, left_out=len(rows) - len(in_runs))
         rows = self._measured(in_runs)
+        self.network.lacks_times = len(rows) < len(in_runs) or not has_runs
         self._link_layers(rows)
         return rows
 

@@ -58,8 +58,9 @@ def read_profiles(path: Path, file: io.BufferedReader, progress: Progress) -> It
     if not found:
         raise CaptureError(
             "expected a capture from `record`, `run` or Arm NN, or a JSON profile from Arm NN or "
-            f"ONNX Runtime, but {path} is not one. A profile may be inside a log, if that is UTF-8 "
-            "and puts nothing in front of each line. Reports and other tools' traces do not open"
+            f"ONNX Runtime, but {path} is not one. A profile may be inside a log, if that is plain "
+            "UTF-8, has the profile's first lines, and puts nothing in front of each line. "
+            "Reports and other tools' traces do not open"
         )
 
 

@@ -21,16 +21,18 @@ class Remarks:
     def __init__(self) -> None:
         self.notes: list[str] = []
         self.losses: list[str] = []
+        self._preparation: list[Note] = []
 
     def note_preparation(self, steps: dict[str, int]) -> None:
         """Says how many nanoseconds each step before the first inference took."""
         took = [f"{step} took {format_duration(ns)}" for step, ns in steps.items() if ns]
         if took:
-            self.notes.append(f"before the first inference, {' and '.join(took)}.")
+            text = f"before the first inference, {' and '.join(took)}."
+            self._preparation.append(Note(Topic.PREPARATION, text))
 
     def findings(self, runtime: RuntimeInfo, records: int) -> Iterator[Finding]:
         """The findings that end a runtime."""
         for cause in self.losses:
             yield Loss(Culprit.FILE, cause, runtime, times=[0])
-        notes = tuple(Note(Topic.PROFILE, text) for text in self.notes)
+        notes = (*self._preparation, *(Note(Topic.PROFILE, text) for text in self.notes))
         yield RuntimeEnd(runtime, records=records, notes=notes)
