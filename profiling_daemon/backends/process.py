@@ -10,17 +10,20 @@ import functools
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from profiling_daemon.backends.cgroups import Throttling
 from profiling_daemon.backends.readings import TICKS_PER_SECOND, Odometer, read_proc, ticks_to_ms
+from profiling_daemon.backends.threads import ThreadWaits
 from profiling_daemon.service.context import BackendContext, CounterRegistry, CounterValues
+from protocol.extension import THROTTLED_TIME, WAIT_FOR_A_CORE
 
 _ANCESTRY_ATTEMPTS = 3
 _SWITCHES = re.compile(rb"voluntary_ctxt_switches:\s+(\d+)\s+nonvoluntary_ctxt_switches:\s+(\d+)")
 
 
-class _Counter(enum.IntEnum):
+class ProcessCounter(enum.IntEnum):
     """The ids of a process's counters."""
 
     CPU_TIME = 0
@@ -29,6 +32,8 @@ class _Counter(enum.IntEnum):
     VOLUNTARY_SWITCHES = 3
     INVOLUNTARY_SWITCHES = 4
     RESIDENT_MEMORY = 5
+    WAIT_FOR_A_CORE = 6
+    THROTTLED_TIME = 7
 
 
 class _Description(NamedTuple):
@@ -40,23 +45,37 @@ class _Description(NamedTuple):
 
 
 _DESCRIPTIONS = {
-    _Counter.CPU_TIME: _Description(
+    ProcessCounter.CPU_TIME: _Description(
         "CPU time", "Time that the process ran, on all cores", units="seconds", multiplier=1e-3
     ),
-    _Counter.MINOR_FAULTS: _Description("Minor faults", "Page faults served from memory"),
-    _Counter.MAJOR_FAULTS: _Description("Major faults", "Page faults that waited for storage"),
-    _Counter.VOLUNTARY_SWITCHES: _Description(
+    ProcessCounter.MINOR_FAULTS: _Description("Minor faults", "Page faults served from memory"),
+    ProcessCounter.MAJOR_FAULTS: _Description(
+        "Major faults", "Page faults that waited for storage"
+    ),
+    ProcessCounter.VOLUNTARY_SWITCHES: _Description(
         "Voluntary context switches", "Times that a thread waited"
     ),
-    _Counter.INVOLUNTARY_SWITCHES: _Description(
+    ProcessCounter.INVOLUNTARY_SWITCHES: _Description(
         "Involuntary context switches", "Times that a thread was preempted"
     ),
-    _Counter.RESIDENT_MEMORY: _Description(
+    ProcessCounter.RESIDENT_MEMORY: _Description(
         "Resident memory",
         "Memory of the process that is in RAM",
         units="bytes",
         multiplier=1024,
         absolute=True,
+    ),
+    ProcessCounter.WAIT_FOR_A_CORE: _Description(
+        WAIT_FOR_A_CORE,
+        "Time that threads were ready to run and had no core, summed over them",
+        units="seconds",
+        multiplier=1e-6,
+    ),
+    ProcessCounter.THROTTLED_TIME: _Description(
+        THROTTLED_TIME,
+        "Time that a CPU limit stopped the process's cgroup, summed over the cores",
+        units="seconds",
+        multiplier=1e-6,
     ),
 }
 
@@ -122,7 +141,7 @@ def _proc_id_of(pid: int) -> int:
         os.close(pidfd)
 
 
-def _pid_of(proc_id: int) -> int:
+def pid_of(proc_id: int) -> int:
     """Returns our pid for a process, or 0 if it is outside our namespace."""
     depth = _namespace_depth()
     if not depth or not proc_id:
@@ -143,7 +162,7 @@ def ancestors(pid: int) -> list[int]:
         # If an ancestor has just exited, its child has a new parent, so start again.
         with contextlib.suppress(OSError):
             while True:
-                ancestor = _pid_of(proc_id)
+                ancestor = pid_of(proc_id)
                 if not ancestor or ancestor in chain:
                     return chain
                 chain.append(ancestor)
@@ -176,24 +195,47 @@ class ProcessContext(BackendContext):
     """One process's counters. With `from_now`, what it has used so far is left out.
 
     Raises `OSError` if the process cannot be read.
+
+    The counters of `waits` and `throttling` are declared here, unless their source is hidden. They
+    have a pace of their own, so whoever sets `on_selection` samples them.
     """
 
     sampled_at_once = True
 
     def __init__(self, name: str, pid: int, from_now: bool = False) -> None:
         self.name = name
+        self.on_selection: Callable[[], None] = lambda: None
         self._proc_id = _proc_id_of(pid)
         self._start_ticks = _read_stat(self._proc_id).start_ticks
-        self._active: set[int] = set(_Counter)
+        self._active: set[int] = set(ProcessCounter)
         self._odometer = Odometer()
         self._switches: dict[str, _Switches] = {}  # at the last sample, by thread
+        self.waits: ThreadWaits | None = None
+        self.throttling: Throttling | None = None
+        with contextlib.suppress(OSError):
+            self.waits = ThreadWaits(self._proc_id, pid)
+        with contextlib.suppress(OSError):
+            self.throttling = Throttling(self._proc_id)
         if from_now:
             list(self.report_counter_values())  # and throw it away
         else:
             self.counting_since_ns = _start_on_our_clock(self._start_ticks)
 
+    def is_alive(self) -> bool:
+        """Whether the process is still there, and not another with its pid."""
+        try:
+            return _read_stat(self._proc_id).start_ticks == self._start_ticks
+        except (FileNotFoundError, ProcessLookupError):
+            return False
+
     def register_counters(self, registry: CounterRegistry) -> None:
+        is_hidden = {
+            ProcessCounter.WAIT_FOR_A_CORE: self.waits is None,
+            ProcessCounter.THROTTLED_TIME: self.throttling is None,
+        }
         for counter, description in _DESCRIPTIONS.items():
+            if is_hidden.get(counter):
+                continue
             registry.counter(
                 "process",
                 description.name,
@@ -206,6 +248,7 @@ class ProcessContext(BackendContext):
 
     def activate_counters(self, period_us: int, counter_ids: Sequence[int]) -> None:
         self._active = set(counter_ids)
+        self.on_selection()
 
     def report_counter_values(self) -> Iterator[CounterValues]:
         try:
@@ -216,16 +259,16 @@ class ProcessContext(BackendContext):
         except (FileNotFoundError, ProcessLookupError):
             return  # it has exited, and its socket is about to say so
         counts: dict[int, int] = {
-            _Counter.CPU_TIME: ticks_to_ms(stat.user_ticks + stat.system_ticks),
-            _Counter.MINOR_FAULTS: stat.minor_faults,
-            _Counter.MAJOR_FAULTS: stat.major_faults,
+            ProcessCounter.CPU_TIME: ticks_to_ms(stat.user_ticks + stat.system_ticks),
+            ProcessCounter.MINOR_FAULTS: stat.minor_faults,
+            ProcessCounter.MAJOR_FAULTS: stat.major_faults,
         }
         wanted = {uid: count for uid, count in counts.items() if uid in self._active}
         values = self._odometer.advance(wanted) | switches
         # The resident size reads 0 while the process exits.
-        if _Counter.RESIDENT_MEMORY in self._active and stat.resident_pages:
+        if ProcessCounter.RESIDENT_MEMORY in self._active and stat.resident_pages:
             resident_bytes = stat.resident_pages * os.sysconf("SC_PAGE_SIZE")
-            values[_Counter.RESIDENT_MEMORY] = resident_bytes // 1024
+            values[ProcessCounter.RESIDENT_MEMORY] = resident_bytes // 1024
         yield CounterValues(values)
 
     def _sample_switches(self) -> dict[int, int]:
@@ -234,7 +277,9 @@ class ProcessContext(BackendContext):
         Linux counts them for each thread and forgets a thread that ends, so a sum could shrink.
         Each thread's growth is added up instead.
         """
-        if self._active.isdisjoint({_Counter.VOLUNTARY_SWITCHES, _Counter.INVOLUNTARY_SWITCHES}):
+        if self._active.isdisjoint(
+            {ProcessCounter.VOLUNTARY_SWITCHES, ProcessCounter.INVOLUNTARY_SWITCHES}
+        ):
             return {}
         by_thread = self._read_switches()
         voluntary = 0
@@ -244,7 +289,10 @@ class ProcessContext(BackendContext):
             voluntary += max(0, now.voluntary - before.voluntary)
             involuntary += max(0, now.involuntary - before.involuntary)
         self._switches = by_thread
-        return {_Counter.VOLUNTARY_SWITCHES: voluntary, _Counter.INVOLUNTARY_SWITCHES: involuntary}
+        return {
+            ProcessCounter.VOLUNTARY_SWITCHES: voluntary,
+            ProcessCounter.INVOLUNTARY_SWITCHES: involuntary,
+        }
 
     def _read_switches(self) -> dict[str, _Switches]:
         by_thread = {}

@@ -1,6 +1,8 @@
 """Reads the kernel's files, and turns its running counts into deltas."""
 
 import os
+import time
+from collections.abc import Iterator
 
 _READ_SIZE = 1 << 16
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")  # the unit of times in /proc
@@ -13,6 +15,26 @@ def read_proc(path: str) -> bytes:
         return b"".join(iter(lambda: os.read(fd, _READ_SIZE), b""))
     finally:
         os.close(fd)
+
+
+def numbered_entries(folder: str) -> Iterator[int]:
+    """Lists the processes or threads in a folder of /proc, without reading all of it at once."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.isdecimal():
+                yield int(entry.name)
+
+
+def cpu_time_ns(pid: int) -> int | None:
+    """Returns the CPU time of all threads that a process has had, or None if it has gone.
+
+    Unlike /proc, this counts in nanoseconds and opens no file. It needs no privilege.
+    """
+    clock = ~pid << 3 | 2  # what C's clock_getcpuclockid gives, which Python lacks
+    try:
+        return time.clock_gettime_ns(clock)
+    except OSError:
+        return None
 
 
 def ticks_to_ms(ticks: int) -> int:

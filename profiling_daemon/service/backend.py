@@ -249,8 +249,13 @@ class Backend:
                 )
             self.take(int(timestamp), values)
 
-    def take(self, timestamp: int, own_values: Iterable[tuple[int, int]]) -> None:
+    def take(
+        self, timestamp: int, own_values: Iterable[tuple[int, int]], explains_timeline: bool = False
+    ) -> None:
         """Passes on values that are known to be in range, skipping ids that were not declared.
+
+        With `explains_timeline` they come at a pace of their own. A host that follows timelines
+        then gets each at once, whatever its period, and any other host gets their sum.
 
         Every value in the daemon goes through here, once for each host, so keep it cheap.
         """
@@ -277,8 +282,12 @@ class Backend:
         uids = values.keys()
         full_size = len(self.active) if uids <= self.active else None
         for subscriber, subscription in self.subscriptions.items():
-            wants_each = subscriber.period_us <= self.period_us
-            up_to_date = subscription.started and not subscription.pending
+            if explains_timeline:
+                wants_each = subscriber.follows_timelines
+                up_to_date = subscription.started and uids.isdisjoint(subscription.pending)
+            else:
+                wants_each = subscriber.period_us <= self.period_us
+                up_to_date = subscription.started and not subscription.pending
             if (
                 wants_each
                 and up_to_date

@@ -29,7 +29,11 @@ class Schedule:
 
     def after(self, delay_ns: int, action: Callable[[], None]) -> Timer:
         """Runs an action once."""
-        return self._add(Timer(due=self.clock() + delay_ns, rank=0, period=0, action=action))
+        return self.at(self.clock() + delay_ns, action)
+
+    def at(self, due: int, action: Callable[[], None]) -> Timer:
+        """Runs an action once, at a time on the clock."""
+        return self._add(Timer(due, rank=0, period=0, action=action))
 
     def every(self, period_ns: int, action: Callable[[], None], rank: int = 0) -> Timer:
         """Runs an action on the clock's multiples of the period.

@@ -34,6 +34,7 @@ class Subscriber:
         self.outlet = outlet
         self.period_us = 0
         self.extended = False  # whether it understands our packets, such as `CountedSince`
+        self.follows_timelines = False  # if so, values that explain one are not added up for it
         self.generation = -1  # of the last directory that it was sent
         self.unsent: dict[Subscription, None] = {}  # those with values to send, as an ordered set
 

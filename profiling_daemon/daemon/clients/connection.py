@@ -313,6 +313,7 @@ class ClientConnection(asyncio.Protocol):
                 self._follow_counters(session, packet)
             case x.FollowTimelines() | p.ActivateTimeline():
                 self._follow_timelines()
+                session.follows_timelines = True
                 session.handle(packet)
             case x.StatusRequest():
                 self.tell(x.Status(self._surroundings.status()))

@@ -13,6 +13,7 @@ from profiling_daemon.backends.process import ProcessContext
 from profiling_daemon.daemon.lineage import Lineage
 from profiling_daemon.daemon.logs import log
 from profiling_daemon.daemon.runtimes import asynchronous
+from profiling_daemon.daemon.runtimes.contention import Contention
 from profiling_daemon.daemon.runtimes.context import RuntimeContext
 from profiling_daemon.daemon.runtimes.driver import Driver
 from profiling_daemon.daemon.runtimes.events import (
@@ -91,6 +92,7 @@ class Profile:
         self._lifecycle = connection.driver.lifecycle
         self._context = RuntimeContext(info.name, self._driver.tell)
         self._process_backend: Backend | None = None
+        self._contention: Contention | None = None
         self._owes_goodbye = False
         self._was_renamed = False
 
@@ -183,6 +185,9 @@ class Profile:
         clock.on_ruled_out = self.notes.save_note
 
     def _remove_counters(self) -> None:
+        if self._contention:
+            self._contention.close()
+            self._contention = None
         if self._process_backend:
             self._process_backend.poll()
             self._service.remove(self._process_backend)
@@ -194,7 +199,9 @@ class Profile:
         pid = self._connection.peer.pid
         with contextlib.suppress(OSError):  # it has exited, or is hidden from us
             context = ProcessContext(f"{name}_process", pid, from_now=from_now)
-            self._process_backend = self._service.add(context, f"{name}_", self.source)
+            backend = self._service.add(context, f"{name}_", self.source)
+            self._process_backend = backend
+            self._contention = Contention(self._surroundings, self.source, context, backend)
 
     # What the runtime sends
 
@@ -235,6 +242,8 @@ class Profile:
     def take_timeline(self, run: TimelineRun) -> None:
         self.intake.take(run)
         self._relay(run.data, len(run.ends))
+        if self._contention:
+            self._contention.note_timeline_data()
 
     def check_for_overflow(self, sizes: list[int]) -> None:
         """Reports a loss if the packets of values in one read, of these sizes, filled the socket.
@@ -307,6 +316,8 @@ class Profile:
             categories=tuple(categories),
         )
         self._clients.announce(self.source)
+        if self._contention:
+            self._contention.adjust()  # its timeline may have been turned on or off
 
     def explain_forbidden_timeline(self) -> None:
         cause = "Arm NN's asynchronous Execute"

@@ -6,10 +6,13 @@ from typing import Protocol
 
 from profiling_daemon.daemon.config import Config
 from profiling_daemon.daemon.lineage import Lineage
+from profiling_daemon.daemon.runtimes.errands import Budget
 from profiling_daemon.daemon.runtimes.shares import Shares
 from profiling_daemon.daemon.source import TimelineSource
 from profiling_daemon.service.service import ProfilingService
 from protocol.extension import Refusal
+
+_CONTENTION_SHARE = 0.05  # of one core
 
 
 class Clients(Protocol):
@@ -61,5 +64,7 @@ class RuntimeSurroundings:
     clients: Clients
     shares: Shares
     new_runtime_id: Callable[[], int]
+    # For reading all processes' threads and cgroups.
+    contention_budget: Budget = field(default_factory=lambda: Budget(_CONTENTION_SHARE))
     # The runtimes that are being profiled, as an ordered set.
     sources: dict[TimelineSource, None] = field(default_factory=dict)
