@@ -54,14 +54,9 @@ class Recorder:
         self.writer.write(encode(x.CommandLine(text)))
 
     async def begin(self, patterns: tuple[str, ...], period: float, activate: bool) -> None:
-        """Subscribes to counters and timelines, and returns once the daemon has acted on that.
-
-        With `activate`, timelines are turned on. Without it, those that flow are recorded.
-        """
-        self.writer.flush()  # makes the file, so that a bad path fails before anything is turned on
-        self.connection.subscribe(ActivateTimeline() if activate else x.FollowTimelines())
-        self.connection.watch(patterns, period)
-        await self.connection.ask(x.SyncRequest())
+        """Makes the file, so that a bad path fails before anything is on, and then subscribes."""
+        self.writer.flush()
+        await subscribe(self.connection, patterns, period, activate)
 
     async def replay(self, seconds: float) -> x.ReplayEnd:
         """Saves the last `seconds` that the daemon's flight recorder holds."""
@@ -76,11 +71,7 @@ class Recorder:
         on_event: Callable[[StreamEvent], None],
         hurry: asyncio.Event | None = None,
     ) -> None:
-        """Records until `stop` is set, and then whatever the daemon still holds for us.
-
-        On a slow link that backlog can take minutes. Once `hurry` is set it gets a few seconds,
-        and the rest is a gap.
-        """
+        """Records until `stop` is set, and then the backlog, which `hurry` cuts short."""
 
         async def read() -> None:
             async for event in self.connection:
@@ -96,32 +87,51 @@ class Recorder:
                 self.writer.flush()
             if reading.done():
                 reading.result()
-            await self._take_backlog(hurry or asyncio.Event())
+            await take_backlog(self.connection, hurry or asyncio.Event())
         finally:
             reading.cancel()
             stopping.cancel()
         while self.connection.events:
             on_event(self.connection.events.popleft())
 
-    async def _take_backlog(self, hurry: asyncio.Event) -> None:
-        async def sync() -> None:
-            with contextlib.suppress(DaemonUnavailableError):  # the file then ends with a gap
-                await self.connection.ask(x.SyncRequest())
 
-        async def lose_patience() -> None:
-            await hurry.wait()
-            await asyncio.sleep(_HURRIED_SECONDS)
+async def subscribe(
+    connection: DaemonConnection, patterns: tuple[str, ...], period: float, activate: bool
+) -> None:
+    """Subscribes to counters and timelines, and returns once the daemon has acted on that.
 
-        syncing = asyncio.create_task(sync())
-        waiting = asyncio.create_task(lose_patience())
-        try:
-            await asyncio.wait([syncing, waiting], return_when=asyncio.FIRST_COMPLETED)
-            if syncing.done():
-                syncing.result()
-            else:
-                self.connection.abandon(
-                    "a signal stopped the recording before the daemon had sent all that it held"
-                )
-        finally:
-            syncing.cancel()
-            waiting.cancel()
+    With `activate`, timelines are turned on. Without it, those that flow are followed.
+    """
+    connection.subscribe(ActivateTimeline() if activate else x.FollowTimelines())
+    connection.watch(patterns, period)
+    await connection.ask(x.SyncRequest())
+
+
+async def take_backlog(connection: DaemonConnection, hurry: asyncio.Event) -> None:
+    """Reads all that the daemon still holds for us.
+
+    On a slow link that can take minutes. Once `hurry` is set it gets a few seconds, and the rest
+    is a gap.
+    """
+
+    async def sync() -> None:
+        with contextlib.suppress(DaemonUnavailableError):  # the file then ends with a gap
+            await connection.ask(x.SyncRequest())
+
+    async def lose_patience() -> None:
+        await hurry.wait()
+        await asyncio.sleep(_HURRIED_SECONDS)
+
+    syncing = asyncio.create_task(sync())
+    waiting = asyncio.create_task(lose_patience())
+    try:
+        await asyncio.wait([syncing, waiting], return_when=asyncio.FIRST_COMPLETED)
+        if syncing.done():
+            syncing.result()
+        else:
+            connection.abandon(
+                "a signal stopped the recording before the daemon had sent all that it held"
+            )
+    finally:
+        syncing.cancel()
+        waiting.cancel()

@@ -1,7 +1,10 @@
 """The commands that start a program to be profiled, or make a capture."""
 
+import contextlib
+import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,13 +15,20 @@ from profiling_daemon.cli.options import (
     Period,
     Tls,
     as_typed,
+    checked,
     duration_option,
     number_option,
 )
+from profiling_daemon.quantities import parse_duration, parse_offset
 
 Command = Annotated[
     list[str], typer.Argument(metavar="-- COMMAND", help="The program and its arguments.")
 ]
+
+_DEFAULT_BEFORE_NS = 5 * 10**9
+_DEFAULT_AFTER_NS = 2 * 10**9
+_DEFAULT_KEEP = 100
+_LONGEST_MARGIN_NS = 600 * 10**9
 
 
 def run(
@@ -115,9 +125,43 @@ def exec(
     raise typer.Exit(become(command, timeline))
 
 
+@dataclass(frozen=True, slots=True)
+class _Slowness:
+    """`--slower-than`, as the fields of a `Threshold`, whose module is too slow to import here."""
+
+    ns: int | None = None
+    times: float | None = None
+
+
+def _parse_slowness(text: str) -> _Slowness:
+    multiple = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?)x", text.strip().lower())
+    if multiple and float(multiple[1]) > 1:
+        return _Slowness(times=float(multiple[1]))
+    with contextlib.suppress(ValueError):
+        return _Slowness(ns=max(round(parse_duration(text) * 1e9), 1))
+    raise ValueError(f"{text!r} is neither a duration such as 100ms nor a multiple above 1x")
+
+
+def _parse_margin(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if parse_offset(text) <= _LONGEST_MARGIN_NS:
+            return parse_offset(text)
+    raise ValueError(f"{text!r} is not a duration from 0s to 10m")
+
+
+def _margin_option(help: str) -> Any:
+    return typer.Option(parser=checked(_parse_margin), metavar="DURATION", help=help)
+
+
 def record(
     output: Annotated[
-        Path, typer.Option("-o", "--output", metavar="FILE", help="The capture to write.")
+        Path,
+        typer.Option(
+            "-o",
+            "--output",
+            metavar="PATH",
+            help="The capture to write. With --slower-than, a folder for captures.",
+        ),
     ],
     counter: Annotated[
         list[str] | None,
@@ -136,26 +180,71 @@ def record(
     last: Annotated[
         float | None, duration_option("Save this much of the recent past, and exit.")
     ] = None,
+    slower_than: Annotated[
+        _Slowness | None,
+        typer.Option(
+            parser=checked(_parse_slowness),
+            metavar="LIMIT",
+            help="Save only the time around each inference that takes longer than this: "
+            "a duration such as 100ms, or a multiple of the recent median such as 5x.",
+        ),
+    ] = None,
+    before: Annotated[
+        int | None, _margin_option("Time to save before a slow inference. By default 5s.")
+    ] = None,
+    after: Annotated[
+        int | None, _margin_option("Time to save after a slow inference. By default 2s.")
+    ] = None,
+    keep: Annotated[
+        int | None,
+        number_option(1, None, "N", "Keep this many captures of slow inferences. By default 100."),
+    ] = None,
     force: Force = False,
     connect: Connect = None,
     tls: Tls = None,
 ) -> None:
     """Save counters and every flowing timeline to a file.
 
+    With --slower-than it runs until it is stopped, saves a capture around each slow inference,
+    and prints a line with the cause and the file.
+
     Examples:
         profiling-daemon record -o busy.capture --timeline --duration 30s
         profiling-daemon record -o spike.capture --last 10s
+        profiling-daemon record -o spikes --slower-than 5x --timeline
     """
     if last and (timeline or duration or counter):
         raise typer.BadParameter(
             "--last saves what has already flowed; it takes no --timeline, --duration or --counter"
         )
+    if slower_than and (last or force):
+        raise typer.BadParameter(
+            "--slower-than saves new files from now on; it takes no --last or --force"
+        )
+    if not slower_than and (before, after, keep) != (None, None, None):
+        raise typer.BadParameter("--before, --after and --keep need --slower-than")
     from profiling_daemon.cli import loop, record
     from profiling_daemon.client.recorder import Recorder
     from protocol.extension import Scope
 
-    recorder = Recorder(output, force, connect, tls, Scope(pid or 0))
-    if last:
-        loop.run(record.save_past(recorder, last))
+    patterns = tuple(counter or ())
+    scope = Scope(pid or 0)
+    if slower_than:
+        from profiling_daemon.analysis.causes.live import Threshold
+        from profiling_daemon.analysis.spikes.watch import Trigger
+        from profiling_daemon.cli.record_spikes import SpikeRecorder
+        from profiling_daemon.cli.spike_folder import SpikeFolder
+
+        trigger = Trigger(
+            Threshold(slower_than.ns, slower_than.times),
+            before_ns=_DEFAULT_BEFORE_NS if before is None else before,
+            after_ns=_DEFAULT_AFTER_NS if after is None else after,
+        )
+        folder = SpikeFolder(output, keep or _DEFAULT_KEEP)
+        spike_recorder = SpikeRecorder(folder, trigger, connect, tls, scope)
+        loop.run(spike_recorder.run(patterns, period, timeline, duration))
+    elif last:
+        loop.run(record.save_past(Recorder(output, force, connect, tls, scope), last))
     else:
-        loop.run(record.record(recorder, tuple(counter or ()), period, timeline, pid, duration))
+        recorder = Recorder(output, force, connect, tls, scope)
+        loop.run(record.record(recorder, patterns, period, timeline, pid, duration))
