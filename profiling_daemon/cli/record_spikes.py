@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import datetime
 import time
-from collections import deque
 from pathlib import Path
 
 from profiling_daemon.address import Address
@@ -73,7 +72,7 @@ class SpikeRecorder:
         self._watch = SpikeWatch(trigger)
         self._connection = DaemonConnection(address, tls, scope, tap=self._feed)
         self._messages = _Messages()
-        self._unsaved: deque[Caught] = deque()
+        self._unsaved: asyncio.Queue[Caught | None] = asyncio.Queue()  # None ends it
         self._saved = 0
         self._failed = 0
 
@@ -107,14 +106,14 @@ class SpikeRecorder:
             await take_backlog(self._connection, signalled)
 
         # Saving is never cancelled, since its thread would go on.
-        has_ended = asyncio.Event()
-        saving = asyncio.create_task(self._keep_saving(has_ended))
-        saving.add_done_callback(lambda _: has_ended.set())
+        saving = asyncio.create_task(self._keep_saving())
+        cannot_save = asyncio.Event()
+        saving.add_done_callback(lambda _: cannot_save.set())
         try:
-            await loop.until(has_ended, read, self._keep_time, read_to_the_end)
+            await loop.until(cannot_save, read, self._keep_time, read_to_the_end)
             self._handle(self._watch.finish())
         finally:
-            has_ended.set()
+            self._unsaved.put_nowait(None)
             await saving
 
     async def _keep_time(self) -> None:
@@ -123,17 +122,15 @@ class SpikeRecorder:
             await asyncio.sleep(_TICK_SECONDS)
             self._messages.catch_up()
             # While the disk hangs, time stands still, so that captures cannot pile up in memory.
-            if self._connection.connected and not self._unsaved:
+            await self._unsaved.join()
+            if self._connection.connected:
                 with contextlib.suppress(DaemonUnavailableError):
                     await self._connection.ask(SyncRequest())
 
-    async def _keep_saving(self, has_ended: asyncio.Event) -> None:
-        while self._unsaved or not has_ended.is_set():
-            if self._unsaved:
-                await self._save(self._unsaved[0])
-                self._unsaved.popleft()
-            else:
-                await asyncio.sleep(_TICK_SECONDS / 5)
+    async def _keep_saving(self) -> None:
+        while caught := await self._unsaved.get():
+            await self._save(caught)
+            self._unsaved.task_done()
 
     def _feed(self, packets: bytes) -> None:
         self._handle(self._watch.feed(packets))
@@ -142,7 +139,7 @@ class SpikeRecorder:
         for outcome in outcomes:
             match outcome:
                 case Caught():
-                    self._unsaved.append(outcome)
+                    self._unsaved.put_nowait(outcome)
                 case LeftOut():
                     say(_describe_left_out(outcome))
                 case Loss(runtime=runtime) if runtime:

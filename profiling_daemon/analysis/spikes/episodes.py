@@ -97,7 +97,7 @@ class Episodes:
             episode.weight += segment.weight
 
     def add(self, spike: Spike, history: History) -> None:
-        if spike.end_ns < history.forgotten_until_ns:
+        if spike.end_ns < history.forgotten_until_ns or not history.weight:
             self._leave_out(spike, was_forgotten=True)
             return
         if self._open and self._belongs(spike, self._open[-1]):

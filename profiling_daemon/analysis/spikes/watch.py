@@ -21,6 +21,7 @@ from profiling_daemon.analysis.spikes.episodes import Caught, Episodes, LeftOut,
 from profiling_daemon.client.history import History
 from profiling_daemon.client.stream import Decoder
 from protocol.extension import Gap
+from protocol.packets import Metadata
 
 HISTORY_SIZE = 16 << 20  # compressed; a capture may grow to twice that
 # `report` needs others to compare a spike with. If they are rare, the capture begins earlier.
@@ -55,10 +56,12 @@ class SpikeWatch:
         for placed in self._decoder.packets(packets):
             data = packets[position : position + placed.size]
             position += placed.size
+            if isinstance(placed.packet, Metadata):  # a greeting that broke off leaves no gap
+                outcomes += self._end_connection()
             for event in self._decoder.events(placed):
                 outcomes += self._note(self._reader.feed(event))
             ends_segment = self._history.add(placed.packet, data)
-            if isinstance(placed.packet, Gap) and not placed.packet.runtime:
+            if isinstance(placed.packet, Gap) and not placed.packet.runtime:  # the link was lost
                 outcomes += self._end_connection()
             elif ends_segment:
                 outcomes += self._decide()
@@ -82,7 +85,7 @@ class SpikeWatch:
         self._history.trim()
 
     def _end_connection(self) -> Iterator[Outcome]:
-        yield from self._note(self._reader.read(()))
+        yield from self._note(self._reader.read(()))  # closes its timelines
         self._seal_segment(self._causes.take_all())
         yield from self._episodes.take_open()
         self._start_afresh()
