@@ -39,9 +39,9 @@ def recording():
         with mock.patch.dict(os.environ, variables), contextlib.closing(Processes(Path(home))) as processes:
             Daemon(processes).start()
 
-            def run(name, *args):
-                recorder = record(processes, name=f"{name}{''.join(args)}.capture")
-                program = processes.start([sys.executable, PROGRAMS / name, *args], cwd=tempfile.mkdtemp(dir=home))
+            def run(name):
+                recorder = record(processes)
+                program = processes.start([sys.executable, PROGRAMS / name], cwd=tempfile.mkdtemp(dir=home))
                 assert program.wait(12 * TIMEOUT) == 0, program.err()
                 return {**stop(recorder), "out": program.out(), "path": recorder.path}
 
@@ -144,13 +144,13 @@ def test_a_direct_call_of_forward_is_explained(models):
 
 @pytest.fixture(scope="module")
 def uses():
-    """The reports of one program: alone, adapted before Dynamo's import, and adapted after it."""
     with recording() as run:
-        yield [run("unchanged.py", *args) for args in ([], ["--adapted"], ["--adapted", "--dynamo-first"])]
+        yield run("unchanged.py")
 
 
 def test_pytorch_behaves_as_before(uses):
-    alone, *adapted = (json.loads(report["out"]) for report in uses)
+    *adapted, alone = map(json.loads, uses["out"].splitlines())
+    assert len(adapted) == 2
     assert alone["lifetimes"] == [True] * 5
     assert len(alone["compile_fullgraph"][1]) == 1
     assert "nn.Module: Linear_0" in alone["own_profiler"]
@@ -171,9 +171,12 @@ INFERENCES_OF_USES = {
 
 
 def test_tracing_and_recomputing_are_no_inferences(uses):
-    for report in uses[1:]:
-        assert notes(report) == []
-        assert inference_counts(report) == INFERENCES_OF_USES
+    assert notes(uses) == []
+    assert inference_counts(uses) == {name: 2 * count for name, count in INFERENCES_OF_USES.items()}
+    forks = [{"runtimes": [runtime]} for runtime in uses["runtimes"]]
+    adapted = [fork for fork in forks if "Plain" in networks_by_name(fork)]  # the rest are loaders' workers
+    assert len(adapted) == 2
+    for report in adapted:
         for compiled in ("Whole", "InPlace", "Broken", "Traced", "Scripted"):
             assert layers(report, compiled) == {}
         assert layers(report, "Partly") == {"body": ("Sequential", None, 3), "head": ("Linear", None, 3)}
@@ -200,6 +203,9 @@ class Waiting(nn.Module):
 original = nn.Module.__call__
 x = torch.ones(4)
 with Runtime(adapters=True) as runtime:
+    untimed = nn.Sequential(nn.ReLU())
+    for _ in range(5):
+        untimed(x)
     model = Waiting()
     model(x)
     expected = model(x)
@@ -217,26 +223,15 @@ with Runtime(adapters=True) as runtime:
 """
 
 
-def test_a_late_timeline_a_fault_and_an_unknown_version(daemon, processes):
+def test_counts_without_a_timeline_a_late_one_a_fault_and_an_unknown_version(daemon, processes):
     program = processes.python(LIFE)
     wait_until(lambda: program.out() or program.poll() is not None)
     recorder = record(processes, "--timeline")
     assert program.wait(TIMEOUT) == 0, program.err()
     report = stop(recorder)
+    assert counted(report) == {"Sequential": 5, "Waiting": 3}
     # The call that was under way is left out whole, and its layer is not taken for a network.
     assert inference_counts(report) == {"Waiting": 2}
     assert layers(report, "Waiting") == {"fc": ("Linear", None, 1)}
     assert [note for note in notes(report) if "its adapter failed with ZeroDivisionError" in note]
     assert [note for note in notes(report) if "its version is 3.0.0" in note]
-
-
-def test_inferences_are_counted_with_the_timeline_off(profiled):
-    source = """
-        import torch
-        model = torch.nn.Sequential(torch.nn.ReLU())
-        for _ in range(5):
-            model(torch.ones(1))
-    """
-    report = profiled(source, timeline=False)
-    assert counted(report) == {"Sequential": 5}
-    assert networks(report) == []

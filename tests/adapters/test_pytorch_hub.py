@@ -8,24 +8,24 @@ import pytest
 from tests.adapters.helpers import networks_by_name, require_framework
 
 PROGRAM = """
+import gc; gc.disable()  # it would take a third of the imports' time
 import collections, json, torch, transformers
 
 torch.set_num_threads(1)
 
 def operator_shares(model, run):
-    '''Each outermost operator's share of the time in the model's calls.'''
+    '''Each operator's share of the time in the model's calls.'''
     marks = []
     model.register_forward_pre_hook(lambda *_: marks.append(torch.profiler.record_function("call").__enter__()))
     model.register_forward_hook(lambda *_: marks.pop().__exit__(None, None, None))
     with torch.profiler.profile() as profiler, torch.inference_mode():
         run()
-    calls = [event for event in profiler.events() if event.name == "call"]
-    total = sum(call.cpu_time_total for call in calls)
-    shares = collections.Counter()
-    for call in calls:
-        for operator in call.cpu_children:
-            shares[operator.name] += operator.cpu_time_total / total
-    return shares
+    profiler.export_chrome_trace("trace.json")  # many times faster than `profiler.events()`
+    times = collections.Counter()
+    with open("trace.json") as file:
+        for event in json.load(file)["traceEvents"]:
+            times[event["name"]] += event.get("dur", 0)
+    return {name: time / times["call"] for name, time in times.items()}
 
 resnet = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
 gpt = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
@@ -37,8 +37,10 @@ print(json.dumps([
     operator_shares(resnet, lambda: [resnet(image) for _ in range(10)]),
     operator_shares(gpt, lambda: gpt.generate(prompt, min_new_tokens=40, max_new_tokens=40, do_sample=False)),
 ]))
+gc.freeze()  # nor need it run at the exit
 """
 
+# The operator of each type of module. In these models, none of them runs inside another.
 RESNET = {
     "Conv2d": "aten::conv2d",
     "BatchNorm2d": "aten::batch_norm",
@@ -46,13 +48,6 @@ RESNET = {
     "MaxPool2d": "aten::max_pool2d",
 }
 GPT = {"Conv1D": "aten::addmm", "Linear": "aten::linear", "LayerNorm": "aten::layer_norm"}
-
-
-def shares_by_type(network):
-    shares = {}
-    for layer in network["layers"]:
-        shares[layer["type"]] = shares.get(layer["type"], 0) + layer["share"]
-    return shares
 
 
 def test_shares_by_type_agree_with_pytorchs_profiler(profiled):
@@ -64,7 +59,7 @@ def test_shares_by_type_agree_with_pytorchs_profiler(profiled):
     for name, operators, theirs in zip(
         ("ResNetForImageClassification", "GPT2LMHeadModel"), (RESNET, GPT), report["result"], strict=True
     ):
-        ours = shares_by_type(found[name])
+        ours = {item["type"]: item["share"] for item in found[name]["types"]}
         expected = {kind: theirs[operator] for kind, operator in operators.items()}
         print(name, {kind: (ours[kind], share) for kind, share in expected.items()})
         assert sum(expected.values()) > 0.7

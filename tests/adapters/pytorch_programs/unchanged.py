@@ -1,15 +1,18 @@
 """Uses PyTorch in every way that an adapter could disturb, and prints what it observed.
 
-The test runs it with the adapter and without, and compares. Each use has a model class of its own,
-so that the report shows which of them were taken for inferences.
+It does so three times, with the adapter and without, and the test compares. Each time is a fork,
+so that PyTorch is imported once. Each use has a model class of its own, so that the report shows
+which of them were taken for inferences.
 """
 
 import copy
 import gc
 import hashlib
+import importlib
 import inspect
 import io
 import json
+import multiprocessing
 import os
 import pickle
 import sys
@@ -21,21 +24,14 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-if "--dynamo-first" in sys.argv:  # Dynamo remembers the `Module.__call__` that it finds
-    import torch._dynamo
-if "--adapted" in sys.argv:
-    import profiling_daemon.adapters
-
-    profiling_daemon.adapters.start()
-
 torch.manual_seed(0)
 torch.set_num_threads(1)
 X = torch.randn(2, 4)
-seen = {}
+uses = []
 
 
 def observe(function):
-    seen[function.__name__] = function()
+    uses.append(function)
 
 
 def bits(tensor):
@@ -331,4 +327,26 @@ def files():
     return sorted(os.listdir())
 
 
-print(json.dumps(seen))
+def use_all(adapted):
+    if adapted:
+        import profiling_daemon.adapters
+
+        profiling_daemon.adapters.start()
+    print(json.dumps({use.__name__: use() for use in uses}))
+
+
+def in_a_fork(adapted):
+    gc.freeze()  # or each fork's collector would walk, and so copy, all of PyTorch
+    child = multiprocessing.get_context("fork").Process(target=use_all, args=[adapted])
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+# Dynamo remembers the `Module.__call__` that it finds, so the adapter starts before it and after.
+assert "torch._dynamo" not in sys.modules
+in_a_fork(adapted=True)
+importlib.import_module("torch._dynamo")
+importlib.import_module("torch._dynamo.backends.debugging")  # slow to load, and both forks need it
+in_a_fork(adapted=True)
+in_a_fork(adapted=False)
