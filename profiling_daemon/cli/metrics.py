@@ -17,7 +17,7 @@ from profiling_daemon.cli.text import say
 from profiling_daemon.client.connection import DaemonConnection
 from profiling_daemon.errors import DaemonUnavailableError, ProfilingError
 from profiling_daemon.exports.prometheus import Metrics
-from protocol.extension import FollowTimelines, Gap
+from protocol.extension import FollowTimelines, Gap, SyncRequest
 
 _PERIOD = 1.0
 
@@ -44,6 +44,13 @@ class _Exporter(Collector):
         """Answers a scrape. The HTTP server calls this on its own threads."""
         return asyncio.run_coroutine_threadsafe(self._families(), self._loop).result()
 
+    async def subscribe(self) -> None:
+        """The clock comes first. It tells which runtimes had their first run before we looked."""
+        for finding in self._reader.feed(await self._connection.ask(SyncRequest())):
+            self._metrics.add(finding, time.monotonic())
+        self._connection.subscribe(FollowTimelines())
+        self._connection.watch((), _PERIOD)
+
     async def read(self) -> None:
         async for event in self._connection:
             for finding in self._reader.feed(event):
@@ -60,7 +67,7 @@ class _Exporter(Collector):
         now = time.monotonic()
         for finding in self._reader.catch_up(now):
             self._metrics.add(finding, now)
-        self._metrics.expire(now)
+        self._metrics.tick(now)
         try:
             self._status = (
                 await self._status_connection.status() if self._connection.connected else None
@@ -88,8 +95,7 @@ async def serve(listen: Address, linger: float, address: Address | None, tls: Pa
         exporter = _Exporter(connection, status_connection, linger)
         registry = CollectorRegistry()
         registry.register(exporter)
-        connection.subscribe(FollowTimelines())
-        connection.watch((), _PERIOD)
+        await exporter.subscribe()
         await exporter.refresh()
         try:
             server, _ = start_http_server(listen.port, listen.location, registry)

@@ -17,6 +17,8 @@ import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
+from profiling_daemon.analysis.causes.explanation import Cause, SlowInference
+from profiling_daemon.analysis.causes.live import LiveCauses
 from profiling_daemon.analysis.model import (
     Executions,
     Finding,
@@ -42,6 +44,9 @@ _LAYER_EXECUTIONS = "profiling_timeline_layer_executions"
 _WITH_LAYERS = "profiling_timeline_inferences_with_layers"
 _INFERENCES = "profiling_network_inferences"
 _GAPS = "profiling_timeline_gaps"
+_SLOW = "profiling_timeline_slow_inferences"
+_EXCESS = "profiling_timeline_excess_seconds"
+_ESTIMATED_EXCESS = "profiling_timeline_estimated_excess_seconds"
 _HELP = {
     _LATENCY: "Latency of inferences, while a timeline flows",
     _LAYER_SECONDS: "Time spent in a layer, with whatever is nested in it",
@@ -50,6 +55,9 @@ _HELP = {
     _WITH_LAYERS: "Inferences that came with layers, which the series of layers cover",
     _INFERENCES: "Inferences of a network, whether or not a timeline flows",
     _GAPS: "Places where data was lost, so that other figures fall short",
+    _SLOW: "Inferences that stood out, by their main cause",
+    _EXCESS: "Time by which the inferences that stood out exceeded the recent median, by cause",
+    _ESTIMATED_EXCESS: "The part of the excess whose cause was estimated, and not measured",
 }
 _TOTALS = {
     "received_bytes": "Bytes that runtimes sent",
@@ -112,8 +120,10 @@ class Metrics:
         self._departed: dict[int, float] = {}  # when each runtime left, earliest first
         self._size = 0
         self._refused = 0
+        self._causes = LiveCauses(with_layers=False)
 
     def add(self, finding: Finding, now: float) -> None:
+        self._causes.add(finding)
         match finding:
             case Sample():
                 self._add_sample(finding)
@@ -124,11 +134,13 @@ class Metrics:
                 runtime_id = finding.runtime.id if finding.runtime else None
                 self._count(_GAPS, labels, runtime_id, len(finding.times))
             case RuntimeLeft():
+                self._add_explained(now)  # later, its series may be forgotten already
                 self._departed[finding.id] = now
                 self.forget_levels(finding.id)
 
-    def expire(self, now: float) -> None:
-        """Forgets the runtimes that have lingered long enough."""
+    def tick(self, now: float) -> None:
+        """Counts the slow inferences that are explained, and forgets the runtimes that lingered."""
+        self._add_explained(now)
         for runtime_id, left_at in list(self._departed.items()):
             if now - left_at >= self._linger:
                 self._forget(runtime_id)
@@ -175,6 +187,7 @@ class Metrics:
         if network:
             labels = _labels(counter.runtime, network=network)
             self._count(_INFERENCES, labels, counter.runtime_id, sample.value)
+            return
         known = self._owner(counter.runtime_id).counters
         key, factor = known.get(counter) or _key_and_factor(counter)
         series = self._find_or_add(key, counter.runtime_id, counter.description or counter.name)
@@ -211,6 +224,25 @@ class Metrics:
             bucket_of_each = np.searchsorted(_BOUNDS_NS, durations)
             series.buckets += np.bincount(bucket_of_each, minlength=len(series.buckets))
             series.value += exact_sum(durations) / 1e9
+            self._declare_causes(runtime, key.labels)
+
+    def _declare_causes(self, runtime: RuntimeInfo, labels: _Labels) -> None:
+        """Starts a network's series at zero. `increase` misses the value that one starts with."""
+        for name in (_SLOW, _EXCESS, _ESTIMATED_EXCESS):
+            for cause in Cause:
+                self._count(name, (*labels, ("cause", cause.value)), runtime.id, 0)
+
+    def _add_explained(self, now: float) -> None:
+        for slow in self._causes.take(now):
+            self._count_cause(_SLOW, slow, slow.cause, 1)
+            for cause, part_ns in slow.causes.items():
+                self._count_cause(_EXCESS, slow, cause, part_ns / 1e9)
+                if cause in slow.estimated_causes:
+                    self._count_cause(_ESTIMATED_EXCESS, slow, cause, part_ns / 1e9)
+
+    def _count_cause(self, name: str, slow: SlowInference, cause: Cause, amount: float) -> None:
+        labels = _labels(slow.runtime, network=slow.network.title, cause=cause.value)
+        self._count(name, labels, slow.runtime.id, amount)
 
     def _layer_labels(self, runtime: RuntimeInfo, layer: Layer) -> _Labels | None:
         """A layer's labels, or None once its runtime has more layers than there can be series.

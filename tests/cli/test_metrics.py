@@ -5,6 +5,7 @@ import select
 import signal
 import socket
 import threading
+import time
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -14,6 +15,8 @@ from profiling_daemon import Counter, Sample
 from profiling_daemon.exports.prometheus import Metrics
 from tests.peers import directory
 from tests.scraping import Exporter, promtool
+from tests.scripts import Script
+from tests.spikes import inference, spiky
 from tests.timelines import Player
 from tests.waiting import wait_until
 
@@ -83,6 +86,18 @@ def test_totals_stay_monotonic_across_a_restart_and_health_is_shown(exporter, da
     runtime.count(3)
     wait_until(lambda: exporter.values("profiling_frames_total") == [7])
     wait_until(lambda: exporter.values("profiling_daemon_runtimes") == [1])
+
+
+def test_the_first_inference_seen_of_an_older_program_is_not_its_first_run(daemon, processes, fake):
+    runtime = fake()
+    daemon.runtimes(1)
+    exporter = Exporter(processes)
+    wait_until(lambda: "follows" in [client["timeline"] for client in daemon.status()["clients"]])
+    script, start = Script(), time.monotonic_ns() - 60 * 10**9
+    script.run(inference(start - 10**8, collection=50_000_000))
+    runtime.send(spiky(start, script).timeline())
+    wait_until(lambda: sum(exporter.values("profiling_timeline_slow_inferences_total")) == 3)
+    assert exporter.values("profiling_timeline_slow_inferences_total", cause="garbage_collection") == [2]
 
 
 @contextlib.contextmanager

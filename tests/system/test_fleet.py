@@ -19,6 +19,8 @@ from tests.processes import Classifier, Daemon, Namespace, Processes, require
 from tests.recorded import EXPECTED, RECORDINGS
 from tests.reports import record
 from tests.scraping import Exporter, fetch, promtool
+from tests.scripts import Script
+from tests.spikes import inference, spiky
 from tests.waiting import wait_until
 
 PAGE = "docs/fleet.md"
@@ -38,7 +40,23 @@ tests:
         exp_alerts:
           - exp_labels: {instance: slow, process: camera}
             exp_annotations: {summary: p99 latency of camera on slow is above 50 ms}
+  - interval: 1m
+    input_series:
+      - {series: 'EXCESS{instance="busy", process="camera", cause="cpu_wait"}', values: 0+6x40}
+      - {series: 'EXCESS{instance="busy", process="camera", cause="input"}', values: 0+9x40}
+      - {series: 'EXCESS{instance="busy", process="camera", cause="blocked"}', values: 0+0.1x40}
+      - {series: 'EXCESS{instance="calm", process="camera", cause="cpu_wait"}', values: 0+0x40}
+      - {series: 'TOTAL{instance="busy", process="camera"}', values: 0+40x40}
+      - {series: 'TOTAL{instance="calm", process="camera"}', values: 0+40x40}
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: InferenceSpikes
+        exp_alerts:
+          - exp_labels: {instance: busy, process: camera, cause: cpu_wait}
+            exp_annotations: {summary: camera on busy loses 15% of its inference time to cpu_wait}
 """.replace("NAME", "profiling_timeline_inference_duration_seconds_bucket")
+ALERT_TEST = ALERT_TEST.replace("EXCESS", "profiling_timeline_excess_seconds_total")
+ALERT_TEST = ALERT_TEST.replace("TOTAL", "profiling_timeline_inference_duration_seconds_sum")
 
 
 def start_prometheus(processes, configuration):
@@ -84,7 +102,7 @@ def test_prometheus_counts_every_inference_on_two_boards(processes, classifier_p
         program.finish()
 
 
-def test_prometheus_has_each_networks_rate_and_undiluted_layers(daemon, processes):
+def test_prometheus_has_each_networks_rate_undiluted_layers_and_seconds_by_cause(daemon, processes, fake):
     require(shutil.which("prometheus"), "Prometheus is not installed")
     exporter = Exporter(processes)
     configuration = example(PAGE, "yaml", "scrape_configs").replace("15s", "500ms")
@@ -109,10 +127,20 @@ def test_prometheus_has_each_networks_rate_and_undiluted_layers(daemon, processe
         assert rate > 0
         assert query(example(PAGE, "promql", "with_layers")) == [pytest.approx(0.001)]
         assert query('profiling_timeline_layer_executions_total{backend="CUDA launch"}') == [2]
-        promtool("check", "metrics", input=exporter.text())
+        assert "profiling_model_onnx" not in exporter.text()
+
+    runtime, script, start = fake(), Script(), time.monotonic_ns() - 60 * 10**9
+    script.run(inference(start - 10**8))
+    runtime.send(script.timeline())
+    collections = 'profiling_timeline_excess_seconds_total{process="fake", cause="garbage_collection"}'
+    wait_until(lambda: query(collections) == [0])
+    runtime.send(spiky(start, script).take())
+    wait_until(lambda: query(collections) == [0.02])
+    assert len(query(example(PAGE, "promql", "excess_seconds"))) >= 2
+    promtool("check", "metrics", input=exporter.text())
 
 
-def test_the_alert_fires_for_a_slow_board_only(home):
+def test_the_alerts_fire_for_the_right_boards_only(home):
     (home / "alerts.yml").write_text(example(PAGE, "yaml", "SlowInference"))
     (home / "test.yml").write_text(ALERT_TEST)
     assert "SUCCESS" in promtool("test", "rules", "test.yml")
