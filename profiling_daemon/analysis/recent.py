@@ -1,7 +1,8 @@
 """The last few seconds of every runtime and of the machine, for a live view.
 
 Executions are kept as they arrive, in batches, and each tick drops the batches that have left the
-window. Only their times are kept. Attributes are not, so request ids take no memory here.
+window. Only their times are kept. Attributes are not, so request ids take no memory here. Two
+things outlast the window: each tick's slowest inference, and the log of those that stood out.
 """
 
 import math
@@ -23,14 +24,16 @@ from profiling_daemon.analysis.model import (
     Stretch,
     Subject,
     counted_network,
+    is_collection,
     network_of,
 )
 from profiling_daemon.analysis.reading import LiveReader
+from profiling_daemon.analysis.slow_log import SlowLog
 from profiling_daemon.client.events import Counter, Sample, StreamEvent, TimelineData
 from protocol.extension import RuntimeInfo, RuntimeLeft
 
 WINDOW_SECONDS = 5
-_HISTORY = 240  # points of each of the machine's series
+_HISTORY = 240  # points of each of the machine's series, and of each runtime's peaks
 
 # The runtimes' counters that are shown, by category and name.
 _CPU_TIME = ("process", "CPU time")
@@ -41,6 +44,13 @@ _INFERENCES_RUN = ("ArmNN_Runtime", "Inferences run")
 class Latency(NamedTuple):
     p50_ns: int
     p99_ns: int
+
+
+class Peak(NamedTuple):
+    """What arrived from a runtime between two ticks."""
+
+    duration_ns: int | None = None  # of the slowest inference, if there was one
+    lost_data: bool = False  # so a slower one may be missing
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +117,8 @@ class RecentRuntime:
     batches: deque[SubjectBatch] = field(default_factory=deque)
     outages: deque[_RecentOutage] = field(default_factory=deque)
     suspected: list[Stretch] = field(default_factory=list)  # outages that may yet be filled
+    peaks: deque[Peak] = field(default_factory=lambda: deque(maxlen=_HISTORY))
+    next_peak: Peak = field(default_factory=Peak)  # since the last tick
 
     @property
     def rate(self) -> float | None:
@@ -192,7 +204,7 @@ class RecentRuntime:
 
     def add_executions(self, executions: Executions, now: float) -> None:
         for subject, part in executions.groups():
-            if subject.kind is not Kind.INSTANT:
+            if subject.kind is not Kind.INSTANT and not is_collection(subject):
                 starts = executions.start[part]
                 between = executions.between_layers(part)
                 batch = SubjectBatch(
@@ -206,6 +218,13 @@ class RecentRuntime:
                     between_ns=int(between.sum()),
                 )
                 self.batches.append(batch)
+            if subject.kind is Kind.INFERENCE:
+                slowest_ns = int(executions.duration[part].max())
+                slowest_ns = max(slowest_ns, self.next_peak.duration_ns or 0)
+                self.next_peak = self.next_peak._replace(duration_ns=slowest_ns)
+
+    def add_loss(self) -> None:
+        self.next_peak = self.next_peak._replace(lost_data=True)
 
     def _counted_rates(self) -> dict[str, float]:
         rates = {}
@@ -235,6 +254,7 @@ class Recent:
         self.trends: dict[tuple[str, str, str | None], Trend] = {}
         self.gaps = 0
         self.last_loss: Loss | None = None
+        self.slow = SlowLog()
         self._reader = LiveReader()
         self._ticks = deque([now])
 
@@ -249,6 +269,7 @@ class Recent:
         """Moves the window on. It starts at an earlier tick, so that it holds whole batches."""
         for finding in self._reader.catch_up(now):
             self._add(finding, now)
+        self.slow.tick(now)
         while len(self._ticks) > 1 and now - self._ticks[1] >= WINDOW_SECONDS:
             self._ticks.popleft()
         start = self._ticks[0]
@@ -259,12 +280,15 @@ class Recent:
             while runtime.outages and runtime.outages[0].arrival <= start:
                 runtime.outages.popleft()
             runtime.covered_seconds = now - max(start, runtime.flowing_since or now)
+            runtime.peaks.append(runtime.next_peak)
+            runtime.next_peak = Peak()
         for trend in self.trends.values():
             if trend.cores:
                 trend.points.append(math.fsum(trend.cores.values()) / len(trend.cores))
                 trend.cores.clear()
 
     def _add(self, finding: Finding, now: float) -> None:
+        self.slow.add(finding)
         match finding:
             case Sample():
                 self._add_sample(finding, now)
@@ -296,8 +320,13 @@ class Recent:
         if loss.runtime and loss.runtime.id in self.runtimes:
             runtime = self.runtimes[loss.runtime.id]
             runtime.gaps += len(loss.times)
+            runtime.add_loss()
             if loss.untimed:
                 runtime.has_untimed_inferences = True
+        elif loss.runtime is None:
+            for runtime in self.runtimes.values():
+                if runtime.info.timeline:
+                    runtime.add_loss()
 
     def _add_sample(self, sample: Sample, now: float) -> None:
         counter = sample.counter

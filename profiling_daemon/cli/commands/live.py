@@ -71,9 +71,10 @@ def top(period: Period = as_typed("1s"), connect: Connect = None, tls: Tls = Non
         profiling-daemon top
         profiling-daemon top --connect tls:board.local:7700 --tls certs/client
     """
-    from profiling_daemon.cli import loop, top
+    from profiling_daemon.cli import loop
+    from profiling_daemon.cli.top import app
 
-    loop.run(top.top(connect, tls, period))
+    loop.run(app.top(connect, tls, period))
 
 
 def metrics(
