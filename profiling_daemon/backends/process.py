@@ -80,16 +80,20 @@ _DESCRIPTIONS = {
 }
 
 
-class _Stat(NamedTuple):
+class Stat(NamedTuple):
     """The columns of /proc/PID/stat that we use."""
 
+    name: bytes
+    is_running: bool  # or ready to run
     parent: int  # a proc id
     minor_faults: int
     major_faults: int
     user_ticks: int
     system_ticks: int
+    threads: int
     start_ticks: int  # since the machine started
     resident_pages: int
+    core: int  # that it last ran on
 
 
 class _Switches(NamedTuple):
@@ -97,20 +101,26 @@ class _Switches(NamedTuple):
     involuntary: int = 0
 
 
-def _read_stat(proc_id: int) -> _Stat:
+def read_stat(proc_id: int, thread: int | None = None) -> Stat:
+    """Reads a whole process, or one of its threads. May raise `OSError`."""
+    folder = f"/proc/{proc_id}/task/{thread}" if thread else f"/proc/{proc_id}"
     # Columns are counted from the one after the name, which is in brackets and may hold anything.
-    _, _, after_name = read_proc(f"/proc/{proc_id}/stat").rpartition(b") ")
+    up_to_name, _, after_name = read_proc(f"{folder}/stat").rpartition(b") ")
     if not after_name or after_name.startswith(b"X"):  # it is being removed, and has no parent
         raise ProcessLookupError
     columns = after_name.split()
-    return _Stat(
+    return Stat(
+        name=up_to_name.partition(b" (")[2],
+        is_running=columns[0] == b"R",
         parent=int(columns[1]),
         minor_faults=int(columns[7]),
         major_faults=int(columns[9]),
         user_ticks=int(columns[11]),
         system_ticks=int(columns[12]),
+        threads=int(columns[17]),
         start_ticks=int(columns[19]),
         resident_pages=int(columns[21]),
+        core=int(columns[36]),
     )
 
 
@@ -158,7 +168,7 @@ def ancestors(pid: int) -> list[int]:
     chain: list[int] = []
     for _ in range(_ANCESTRY_ATTEMPTS):
         chain = []
-        proc_id = _read_stat(_proc_id_of(pid)).parent
+        proc_id = read_stat(_proc_id_of(pid)).parent
         # If an ancestor has just exited, its child has a new parent, so start again.
         with contextlib.suppress(OSError):
             while True:
@@ -166,13 +176,13 @@ def ancestors(pid: int) -> list[int]:
                 if not ancestor or ancestor in chain:
                     return chain
                 chain.append(ancestor)
-                proc_id = _read_stat(proc_id).parent
+                proc_id = read_stat(proc_id).parent
     return chain
 
 
 def start_time(pid: int) -> int:
     """Returns when a process started, in clock ticks since the machine did. May raise `OSError`."""
-    return _read_stat(_proc_id_of(pid)).start_ticks
+    return read_stat(_proc_id_of(pid)).start_ticks
 
 
 def environment(pid: int) -> dict[str, str]:
@@ -204,9 +214,10 @@ class ProcessContext(BackendContext):
 
     def __init__(self, name: str, pid: int, from_now: bool = False) -> None:
         self.name = name
+        self.pid = pid
         self.on_selection: Callable[[], None] = lambda: None
         self._proc_id = _proc_id_of(pid)
-        self._start_ticks = _read_stat(self._proc_id).start_ticks
+        self._start_ticks = read_stat(self._proc_id).start_ticks
         self._active: set[int] = set(ProcessCounter)
         self._odometer = Odometer()
         self._switches: dict[str, _Switches] = {}  # at the last sample, by thread
@@ -224,7 +235,7 @@ class ProcessContext(BackendContext):
     def is_alive(self) -> bool:
         """Whether the process is still there, and not another with its pid."""
         try:
-            return _read_stat(self._proc_id).start_ticks == self._start_ticks
+            return read_stat(self._proc_id).start_ticks == self._start_ticks
         except (FileNotFoundError, ProcessLookupError):
             return False
 
@@ -252,7 +263,7 @@ class ProcessContext(BackendContext):
 
     def report_counter_values(self) -> Iterator[CounterValues]:
         try:
-            stat = _read_stat(self._proc_id)
+            stat = read_stat(self._proc_id)
             if stat.start_ticks != self._start_ticks:  # the pid has a new owner
                 return
             switches = self._sample_switches()

@@ -8,6 +8,7 @@ from profiling_daemon.cli.text import printable, say
 from profiling_daemon.client.capture import read_packets
 from profiling_daemon.client.events import Damage
 from profiling_daemon.client.stream import Decoder, PlacedPacket
+from protocol import extension as x
 from protocol import packets as p
 from protocol import timeline as t
 from protocol.connection import Received
@@ -74,6 +75,10 @@ class _Listing:
                 lister = self._listers[self._decoder.source.runtime]
                 lister.thread_id_size = packet.thread_id_size
                 yield f"TimelineDirectory: {packet.thread_id_size}-byte thread ids"
+            case x.Shortage(runtime, start_ns, end_ns, neighbours):
+                yield f"Shortage of runtime {runtime} from {start_ns} to {end_ns} ns"
+                for name, pid, cpu_ns in neighbours:
+                    yield f"{name!r}, pid {pid}, ran for {cpu_ns} ns"
             case p.UnknownPacket():
                 yield f"unknown packet {packet.header:#010x}"
             case _:

@@ -142,6 +142,7 @@ class Config:
     runtime_sockets: tuple[Address, ...] = _setting((), _addresses)
     tls: Path | None = _setting(None, _path)
     counters_with_timeline: bool = _setting(False, _boolean)
+    name_neighbours: bool = _setting(True, _boolean)
     log_level: str = _setting("info", _level)
     limits: Limits = _setting(Limits(), _limits)
     # Each plug-in's options, by its name.

@@ -10,6 +10,7 @@ from profiling_daemon.daemon.lineage import Lineage
 from profiling_daemon.daemon.source import TimelineSource
 from profiling_daemon.service.backend import Backend
 from protocol import extension as x
+from protocol.codec import encode
 
 BATCH_SECONDS = 0.02  # one write then carries many packets, and no person notices the delay
 _MAX_PROCESS_NAME = 128
@@ -84,9 +85,17 @@ class Audience:
         self, source: TimelineSource, cause: str, size: int = 0, packets: int = 0
     ) -> None:
         """Tells that some of a runtime's data is missing."""
-        self.flight_recorder.add_gap(source, x.Gap(source.info.id, cause, size, packets))
+        self.flight_recorder.add_news(source, encode(x.Gap(source.info.id, cause, size, packets)))
         for client in self._seeing(source):
             client.report_gap(source, cause, size, packets)
+
+    def report_shortage(self, source: TimelineSource, shortage: x.Shortage) -> None:
+        """Tells those who follow a runtime's timeline. One that is far behind goes without."""
+        packet = encode(shortage)
+        self.flight_recorder.add_news(source, packet)
+        for client in self._seeing(source):
+            if client.follows_timelines and client.ready:
+                client.write(packet)
 
     def report_doubt(self, lineage: Lineage, process: str) -> None:
         """Tells the clients whose runtime this may be, and who will not see it."""

@@ -20,7 +20,7 @@ from profiling_daemon.daemon.source import TimelineSource
 from profiling_daemon.service.session import encode_directory
 from protocol.codec import encode
 from protocol.directory import Section
-from protocol.extension import Gap, ReplayEnd, RuntimeLeft
+from protocol.extension import ReplayEnd, RuntimeLeft
 
 _ENTRY_SIZE = 200  # what an entry costs in memory beside its bytes
 _SOURCE_SIZE = 8192  # what a departed runtime costs in memory beside its structure
@@ -32,9 +32,9 @@ class _Entry:
     arrived_ns: int
     source: TimelineSource | None  # None for the daemon's own counters
     weight: int  # in bytes of memory
-    data: bytes  # counter values if there is a `section`, or else timeline packets
-    section: Section | None  # of the directory, which describes the values
-    news: Gap | RuntimeLeft | None  # in place of `data`
+    data: bytes  # whole packets
+    section: Section | None  # of the directory, if the packets are counter values
+    is_timeline: bool
 
 
 class FlightRecorder:
@@ -58,13 +58,14 @@ class FlightRecorder:
         """Notes that a runtime has left. As its last entry, this one pays for its structure."""
         weight = _SOURCE_SIZE + source.structure.size + source.undigested_bytes
         self.departed_bytes += weight
-        self._add(source, b"", news=RuntimeLeft(source.info.id), weight=weight)
+        self._add(source, encode(RuntimeLeft(source.info.id)), weight=weight)
 
     def add_timeline(self, source: TimelineSource, data: bytes) -> None:
-        self._add(source, data)
+        self._add(source, data, is_timeline=True)
 
-    def add_gap(self, source: TimelineSource, gap: Gap) -> None:
-        self._add(source, b"", news=gap)
+    def add_news(self, source: TimelineSource, packet: bytes) -> None:
+        """Keeps a packet about a runtime, such as a `Gap`."""
+        self._add(source, packet)
 
     def replay(
         self, outbox: Outbox, duration_ns: int, sees: Callable[[TimelineSource], bool]
@@ -86,9 +87,7 @@ class FlightRecorder:
                     outbox.put(encode(source.info))
                     if source.started:
                         outbox.put_structure(source)
-                if entry.news is not None:
-                    outbox.put(encode(entry.news))
-                elif source and entry.section is None:
+                if source and entry.is_timeline:
                     outbox.put_lasting(source, entry.data, remembered=False)
                     if source.started:
                         timeline_bytes += len(entry.data)
@@ -103,11 +102,13 @@ class FlightRecorder:
         data: bytes,
         *,
         section: Section | None = None,
-        news: Gap | RuntimeLeft | None = None,
+        is_timeline: bool = False,
         weight: int = 0,
     ) -> None:
         weight += len(data) + _ENTRY_SIZE
-        self._entries.append(_Entry(time.monotonic_ns(), source, weight, data, section, news))
+        self._entries.append(
+            _Entry(time.monotonic_ns(), source, weight, data, section, is_timeline)
+        )
         self.size += weight
         while self.size > self._capacity:
             oldest = self._entries.popleft()

@@ -2,12 +2,15 @@
 
 These two counters are sampled at the clients' period, like any other. But while someone can use
 the runtime's timeline they are watched *closely*, every 10 ms, and the clients that follow
-timelines get each value. Most such samples hold next to nothing, so a run of those goes as one:
+timelines get each value. The watch for neighbours, in `shortages.py`, is fed only then.
+
+Most such samples hold next to nothing, so a run of those goes as one:
 
     read    0   0   0   0   17 ms   0   0 ...
     sent                0   17 ms           0, after 100 ms
 """
 
+import functools
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -15,6 +18,7 @@ from collections.abc import Iterator
 from profiling_daemon.backends.process import ProcessContext, ProcessCounter
 from profiling_daemon.backends.readings import Odometer
 from profiling_daemon.daemon.runtimes.errands import Errand
+from profiling_daemon.daemon.runtimes.shortages import ShortageWatch
 from profiling_daemon.daemon.runtimes.surroundings import RuntimeSurroundings
 from profiling_daemon.daemon.source import TimelineSource
 from profiling_daemon.service.backend import Backend
@@ -44,6 +48,12 @@ class Contention:
         self._errand = Errand(
             surroundings.service.schedule, surroundings.contention_budget, self._sample
         )
+        self._shortages: ShortageWatch | None = None
+        if surroundings.neighbourhood and context.waits:
+            tell = functools.partial(surroundings.clients.report_shortage, source)
+            self._shortages = ShortageWatch(
+                surroundings.neighbourhood, source.info.id, context.pid, tell
+            )
         own_ids = backend.declared.global_ids
         self._uids = {own_ids[counter] for counter in _COUNTERS if counter in own_ids}
         self._odometer = Odometer()
@@ -81,6 +91,8 @@ class Contention:
         """Sends the last values, and samples no more."""
         self._has_ended = True
         self.adjust()
+        if self._shortages:
+            self._shortages.finish()
 
     def _selected_period_ns(self) -> int:
         return 0 if self._uids.isdisjoint(self._backend.active) else self._backend.period_us * 1000
@@ -103,11 +115,20 @@ class Contention:
         # After the waits, so that a stop is never seen later than the wait that it caused.
         if throttling and throttling.read():
             totals_us[ProcessCounter.THROTTLED_TIME] = throttling.total_ns // 1000
-        self._take(self._odometer.advance(totals_us))
+        deltas = self._odometer.advance(totals_us)
+        now = time.monotonic_ns()
+        self._look_for_shortage(now, deltas.get(ProcessCounter.THROTTLED_TIME, 0) * 1000)
+        self._take(now, deltas)
         self.adjust()
 
-    def _take(self, deltas: dict[int, int]) -> None:
-        now = time.monotonic_ns()
+    def _look_for_shortage(self, now: int, throttled_ns: int) -> None:
+        waits = self._context.waits
+        longest = waits.take_longest() if waits else None
+        if self._shortages and self._is_close:
+            self._shortages.observe(self._read_at or now, now, longest, throttled_ns)
+
+    def _take(self, now: int, deltas: dict[int, int]) -> None:
+        """Sends a reading's deltas, or keeps them if they are quiet."""
         if not self._read_at:  # the counts begin here
             self._read_at = now
             self._sent_at = now

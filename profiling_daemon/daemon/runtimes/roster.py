@@ -12,6 +12,7 @@ from profiling_daemon.daemon.runtimes.events import Signal
 from profiling_daemon.daemon.runtimes.origin import Peer
 from profiling_daemon.daemon.runtimes.plugins import Plugin
 from profiling_daemon.daemon.runtimes.shares import Shares
+from profiling_daemon.daemon.runtimes.shortages import Neighbourhood
 from profiling_daemon.daemon.runtimes.surroundings import Clients, RuntimeSurroundings, SocketStore
 from profiling_daemon.daemon.source import TimelineSource
 from profiling_daemon.service.service import ProfilingService
@@ -32,7 +33,10 @@ class Roster:
         self.set_aside: dict[str, str] = {}  # the plug-ins that have failed, and why
         self.stopping = False
         shares = Shares(config.limits)
-        self._surroundings = RuntimeSurroundings(config, service, clients, shares, new_runtime_id)
+        neighbourhood = Neighbourhood(service.schedule) if config.name_neighbours else None
+        self._surroundings = RuntimeSurroundings(
+            config, service, clients, shares, new_runtime_id, neighbourhood
+        )
         self._keeper = keeper
         self._connections: dict[RuntimeConnection, None] = {}  # an ordered set
         self._tally_of_departed = new_tally()

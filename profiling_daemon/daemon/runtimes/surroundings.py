@@ -8,9 +8,10 @@ from profiling_daemon.daemon.config import Config
 from profiling_daemon.daemon.lineage import Lineage
 from profiling_daemon.daemon.runtimes.errands import Budget
 from profiling_daemon.daemon.runtimes.shares import Shares
+from profiling_daemon.daemon.runtimes.shortages import Neighbourhood
 from profiling_daemon.daemon.source import TimelineSource
 from profiling_daemon.service.service import ProfilingService
-from protocol.extension import Refusal
+from protocol.extension import Refusal, Shortage
 
 _CONTENTION_SHARE = 0.05  # of one core
 
@@ -38,6 +39,9 @@ class Clients(Protocol):
     ) -> None:
         """Tells that some of a runtime's data is missing."""
 
+    def report_shortage(self, source: TimelineSource, shortage: Shortage) -> None:
+        """Tells who had the cores while a runtime's process waited for one."""
+
     def report_doubt(self, lineage: Lineage, process: str) -> None:
         """Tells those whose program a new runtime may belong to, if that cannot be shown."""
 
@@ -64,6 +68,7 @@ class RuntimeSurroundings:
     clients: Clients
     shares: Shares
     new_runtime_id: Callable[[], int]
+    neighbourhood: Neighbourhood | None  # None if other processes are not to be named
     # For reading all processes' threads and cgroups.
     contention_budget: Budget = field(default_factory=lambda: Budget(_CONTENTION_SHARE))
     # The runtimes that are being profiled, as an ordered set.
