@@ -30,9 +30,9 @@ class CpuUser(NamedTuple):
     cores: tuple[int, ...]  # where its busy threads were at the end; empty if nobody asked
 
     def cpu_ns_on(self, cores: Set[int]) -> int:
-        """Estimates how much of its time it spent on those cores."""
+        """Estimates its time on those cores. It is 0 if nothing is known."""
         if not self.cores:
-            return self.cpu_ns
+            return 0
         return self.cpu_ns * sum(core in cores for core in self.cores) // len(self.cores)
 
 

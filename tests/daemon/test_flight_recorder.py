@@ -63,7 +63,7 @@ def test_a_runtime_that_has_left_is_replayed_with_its_names_and_its_losses():
     recorder, source = FlightRecorder(ROOMY), new_source(1)
     declare_layer(source, "conv")
     recorder.add_timeline(source, timeline_packet(1))
-    recorder.add_gap(source, x.Gap(1, "torn"))
+    recorder.add_news(source, p.encode(x.Gap(1, "torn")))
     recorder.add_departure(source)
     _directory, info, *structure, data, gap, left, end = replay(recorder)
     assert (info, layer_names(structure)) == (source.info, ["conv"])

@@ -124,8 +124,8 @@ class Contention:
     def _look_for_shortage(self, now: int, throttled_ns: int) -> None:
         waits = self._context.waits
         longest = waits.take_longest() if waits else None
-        if self._shortages and self._is_close:
-            self._shortages.observe(self._read_at or now, now, longest, throttled_ns)
+        if self._shortages and self._is_close and not self._is_resuming:
+            self._shortages.observe(self._read_at, now, longest, throttled_ns)
 
     def _take(self, now: int, deltas: dict[int, int]) -> None:
         """Sends a reading's deltas, or keeps them if they are quiet."""

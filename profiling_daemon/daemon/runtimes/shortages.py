@@ -40,6 +40,10 @@ _MAX_NEIGHBOURS = 5
 _LEAST_SHARE = 0.05  # of a stretch, that a neighbour must have run for
 
 
+def _is_pinned(cores: Set[int]) -> bool:
+    return len(cores) < (os.cpu_count() or 0)
+
+
 class Neighbourhood:
     """Scans the machine's processes for as long as some runtime is short of cores."""
 
@@ -48,14 +52,13 @@ class Neighbourhood:
         self.waiting: dict[ShortageWatch, None] = {}  # for the next scan, as an ordered set
         self._errand = Errand(schedule, Budget(_SCAN_SHARE), self._scan)
         self._census = Census()
-        self._cores_online = os.cpu_count() or 0
         self._scans_until = 0
         self._finds_cores = False
 
     def keep_scanning(self, cores: Set[int]) -> None:
         """Notes a sign of a shortage of these cores."""
         self._scans_until = time.monotonic_ns() + _SCAN_ON_NS
-        self._finds_cores = self._finds_cores or len(cores) < self._cores_online
+        self._finds_cores = self._finds_cores or _is_pinned(cores)
         self._errand.set_period(_SCAN_PERIOD_NS)
 
     def _scan(self) -> Iterator[None]:
@@ -166,10 +169,11 @@ class ShortageWatch:
         end_ns = intervals[-1].end_ns
         used_ns: Counter[int] = Counter()
         names = {}
+        is_pinned = _is_pinned(cores)
         for interval in intervals:
             for user in interval.users:
                 if user.pid != self._pid:
-                    used_ns[user.pid] += user.cpu_ns_on(cores)
+                    used_ns[user.pid] += user.cpu_ns_on(cores) if is_pinned else user.cpu_ns
                     names[user.pid] = user.name
         neighbours = tuple(
             Neighbour(names[pid], pid, cpu_ns)
