@@ -1,6 +1,7 @@
 """The list of slow inferences, and all that is known of the chosen one."""
 
 import datetime
+import re
 from collections.abc import Callable, Sequence
 
 from rich.text import Text
@@ -41,15 +42,16 @@ def columns(screen_width: int) -> list[tuple[Text, int]]:
 
 
 def rows(listed: Sequence[Logged], screen_width: int, name_process: bool) -> list[list[Text]]:
+    widths = _widths(screen_width)
     found = []
     for logged in listed:
         cells = [
             cell(_when(logged), "dim"),
             Text(format_duration(logged.item["duration_ns"]), "bold", justify="right"),
             cell(f"{logged.process}: {logged.network}" if name_process else logged.network),
-            cell(cause_text.why(logged.item)),
+            _why(logged, widths[-1]),
         ]
-        for text, width in zip(cells, _widths(screen_width), strict=True):
+        for text, width in zip(cells, widths, strict=True):
             text.truncate(width, overflow="ellipsis")
         found.append(cells)
     return found
@@ -69,6 +71,14 @@ def explanation(logged: Logged) -> Text:
         lines.append(cell("; ".join(details)))
     lines.append(cell(cause_text.advice(item["cause"]), "dim"))
     return Text("\n").join(lines)
+
+
+def _why(logged: Logged, width: int) -> Text:
+    """Leaves out whole clauses, so that no figure loses its unit or its mark as an estimate."""
+    why = cause_text.why(logged.item)
+    ends = [found.start() for found in re.finditer("[;,] ", why)]
+    forms = [cell(why), *(cell(f"{why[:end]} …") for end in reversed(ends))]
+    return next((form for form in forms if form.cell_len <= width), forms[-1])
 
 
 def _widths(screen_width: int) -> list[int]:
