@@ -22,7 +22,7 @@ from time import monotonic_ns
 
 from profiling_daemon.runtime.attributes import Attributes
 from profiling_daemon.runtime.declarations import Declarations, WrittenStructure
-from profiling_daemon.runtime.evidence import FINEST_GRAIN_NS, Observation
+from profiling_daemon.runtime.evidence import FINEST_GRAIN_NS, Observation, thread_evidence
 from profiling_daemon.runtime.nesting import UnplacedSpans, enclosing
 from profiling_daemon.runtime.spans import (
     Item,
@@ -327,7 +327,7 @@ class Encoder:
             label = self._declarations.own_label
             self._evidence_labels = {name: label(EVIDENCE_PREFIX + name) for name in Evidence}
         labels = self._evidence_labels
-        evidence = observation.of_thread()
+        evidence = thread_evidence(observation)
         collecting = self._tracer.collections.overlap(span._start, end, span._thread)
         if collecting is not None:
             evidence[Evidence.GC], evidence[Evidence.OWN_GC] = collecting

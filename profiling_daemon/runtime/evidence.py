@@ -1,8 +1,8 @@
 """Gathers what can explain a slow inference: how its thread spent the time.
 
 Each thread has a `Witness`, which reads the kernel's totals before and after an inference. A
-reading takes from 3 µs, when caches are warm, to 40 µs. So a recent reading serves as the next
-inference's first, and a short inference gets no last one, and no evidence:
+reading takes a few microseconds on warm caches, and tens on cold ones. So a recent reading serves
+as the next inference's first, and a short inference gets no last one, and no evidence:
 
     inferences    |-| |-| |-| |----------------| |-| |----------|
     readings      ^                            ^                ^
@@ -19,33 +19,41 @@ latency. So that one call lies inside them, and the rest of a reading outside.
 
 import ctypes
 from time import monotonic_ns
-from typing import NamedTuple
 
 from profiling_daemon.runtime.garbage import Collections
 from profiling_daemon.runtime.task_switches import switch_count
-from profiling_daemon.runtime.thread_usage import Usage, read_cpu_ns, read_usage
+from profiling_daemon.runtime.thread_usage import (
+    NO_USAGE,
+    Usage,
+    read_cpu_ns,
+    read_usage,
+    used_between,
+)
 from protocol.vocabulary import Evidence
 
 FINEST_GRAIN_NS = 1_000_000
 
 # Evidence may take one part in this many of the time. The rest of 1% is for what is not timed.
-_PARTS = 160
+_PARTS = 150
 _CREDIT_NS = 10**9  # how far ahead it may spend at the finest grain
 _DOUBLING_NS = 50_000_000  # of further debt
 _DEAREST_NS = 200_000  # a step that seems to take longer has lost the core or the lock
-# A thread that has no recent reading counts as having one of this age, so that a crowd of new
-# threads cannot spend what the slow inferences need.
-_OLDEST_NS = 16 * FINEST_GRAIN_NS
+# Past this grain no first reading is taken, however old the last. A crowd of new threads would
+# otherwise spend without limit.
+_COARSEST_RENEWAL_NS = 16 * FINEST_GRAIN_NS
 
 _NO_COUNT = ctypes.c_uint32()
-_OF_USAGE = (  # in the order of its fields
-    Evidence.SYSTEM,
-    Evidence.CPU_WAIT,
-    Evidence.MINOR_FAULTS,
-    Evidence.MAJOR_FAULTS,
-    Evidence.VOLUNTARY_SWITCHES,
-    Evidence.INVOLUNTARY_SWITCHES,
-)
+
+# The program's threads make these, so they are bare tuples.
+# When it was taken, the thread's CPU time, and its other totals.
+Reading = tuple[int, int | None, Usage]
+# An inference's start, its thread's witness, its first reading, and the count of task switches.
+Opening = tuple[int, "Witness", Reading, int]
+# An inference's first and last readings, the slack, and whether its thread switched tasks.
+Observation = tuple[Reading, Reading, int, bool]
+
+_NO_READING: Reading = (0, None, NO_USAGE)
+_WITHOUT_READINGS: Observation = (_NO_READING, _NO_READING, 0, False)
 
 
 class Budget:
@@ -58,54 +66,15 @@ class Budget:
         self._paid_at = 0  # when enough time will have passed for all that has been spent
 
     def spend(self, since: int, now: int) -> None:
-        """Takes note of work between two moments."""
-        self._paid_at = max(self._paid_at, now) + _PARTS * min(now - since, _DEAREST_NS)
-        self.update(now)
-
-    def update(self, now: int) -> None:
-        overdraft = max(0, self._paid_at - now - _CREDIT_NS)
-        self.grain_ns = FINEST_GRAIN_NS << overdraft // _DOUBLING_NS
-
-
-class Reading(NamedTuple):
-    taken_ns: int
-    cpu_ns: int | None
-    usage: Usage
-
-
-_NO_READING = Reading(0, None, Usage())
-
-# An inference's start, its thread's witness, its first reading, and the count of task switches.
-# Every inference makes one, so it is a bare tuple.
-Opening = tuple[int, "Witness", Reading, int]
-
-
-class Observation(NamedTuple):
-    """What was seen of one inference. It may have no readings."""
-
-    first: Reading = _NO_READING
-    last: Reading = _NO_READING
-    slack_ns: int = 0
-    is_shared: bool = False
-
-    def of_thread(self) -> dict[Evidence, int]:
-        """The evidence that the readings give."""
-        first, last, slack_ns, is_shared = self
-        if first is _NO_READING:
-            return {}
-        evidence = {
-            name: after - before
-            for name, before, after in zip(_OF_USAGE, first.usage, last.usage, strict=True)
-            if before is not None and after is not None
-        }
-        if first.cpu_ns is not None and last.cpu_ns is not None:
-            cpu_ns = last.cpu_ns - first.cpu_ns
-            evidence[Evidence.CPU] = cpu_ns
-            if evidence.get(Evidence.SYSTEM, 0) > cpu_ns:  # it moves by whole ticks
-                evidence[Evidence.SYSTEM] = cpu_ns
-        evidence[Evidence.SLACK] = slack_ns
-        evidence[Evidence.SHARED] = is_shared
-        return evidence
+        """Takes note of work between two moments, and brings the grain up to date."""
+        cost = now - since
+        if cost > _DEAREST_NS:
+            cost = _DEAREST_NS
+        if self._paid_at < now:
+            self._paid_at = now
+        self._paid_at += _PARTS * cost
+        overdraft = self._paid_at - now - _CREDIT_NS
+        self.grain_ns = FINEST_GRAIN_NS << (overdraft // _DOUBLING_NS if overdraft > 0 else 0)
 
 
 class Witness:
@@ -134,25 +103,26 @@ class Witness:
 
         `opening` may be another thread's. Without one of its own, only collections can be told.
         """
-        budget = self._budget
-        if end - start < budget.grain_ns:
+        if end - start < self._budget.grain_ns:
             return end, None
-        if opening is not None:
-            _, witness, first, switches = opening
-            if witness is self and start - first.taken_ns <= end - start:
-                return self._observe(first, switches, start)
-        return end, Observation()
+        if opening is None:
+            return end, _WITHOUT_READINGS
+        _, witness, first, switches = opening
+        first_taken, _, _ = first
+        if witness is not self or start - first_taken > end - start:
+            return end, _WITHOUT_READINGS
 
-    def _observe(self, first: Reading, switches: int, start: int) -> tuple[int, Observation]:
+        _, _, earlier = self._reading
         cpu_ns = read_cpu_ns()
-        end = monotonic_ns()
-        last = Reading(end, cpu_ns, read_usage(self._reading.usage))
+        last_taken = monotonic_ns()
+        last = (last_taken, cpu_ns, read_usage(earlier))
         self._reading = last
-        self._fresh_until = end + FINEST_GRAIN_NS
+        self._fresh_until = last_taken + FINEST_GRAIN_NS
         is_shared = self._switches is _NO_COUNT or self._switches.value != switches
         now = monotonic_ns()
-        self._budget.spend(end, now)
-        return end, Observation(first, last, start - first.taken_ns + now - end, is_shared)
+        self._budget.spend(last_taken, now)
+        slack_ns = (start - first_taken) + (now - last_taken)
+        return last_taken, (first, last, slack_ns, is_shared)
 
     def _renew(self, now: int) -> int:
         """Takes a first reading, if the budget allows. Returns the inference's start."""
@@ -160,15 +130,33 @@ class Witness:
             self._collections.watch()
             now = monotonic_ns()
         self._fresh_until = now + FINEST_GRAIN_NS
+        taken, _, earlier = self._reading
         budget = self._budget
-        budget.update(now)
-        if min(now - self._reading.taken_ns, _OLDEST_NS) < budget.grain_ns:
-            return now
+        if budget.grain_ns > FINEST_GRAIN_NS:
+            budget.spend(now, now)
+            if now - taken < budget.grain_ns or budget.grain_ns > _COARSEST_RENEWAL_NS:
+                return now
         if self._switches is _NO_COUNT:
             count = switch_count()
             self._switches = _NO_COUNT if count is None else count
-        usage = read_usage(self._reading.usage)
+        usage = read_usage(earlier)
         budget.spend(now, monotonic_ns())
         start = monotonic_ns()
-        self._reading = Reading(now, read_cpu_ns(), usage)
+        self._reading = (now, read_cpu_ns(), usage)
         return start
+
+
+def thread_evidence(observation: Observation) -> dict[Evidence, int]:
+    """What an inference's readings say, if it has any."""
+    if observation is _WITHOUT_READINGS:
+        return {}
+    (_, first_cpu_ns, first), (_, last_cpu_ns, last), slack_ns, is_shared = observation
+    evidence = used_between(first, last)
+    if first_cpu_ns is not None and last_cpu_ns is not None:
+        cpu_ns = last_cpu_ns - first_cpu_ns
+        evidence[Evidence.CPU] = cpu_ns
+        if evidence.get(Evidence.SYSTEM, 0) > cpu_ns:  # it moves by whole ticks
+            evidence[Evidence.SYSTEM] = cpu_ns
+    evidence[Evidence.SLACK] = slack_ns
+    evidence[Evidence.SHARED] = is_shared
+    return evidence

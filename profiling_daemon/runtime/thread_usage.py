@@ -6,17 +6,22 @@ delay that we look for. So the file is read through a `PyDLL`.
 That file is opened for each reading, and only if the thread has left its core since the last.
 A descriptor that stayed open would be quicker, but a server may have thousands of threads, and a
 program may close descriptors that are not its own.
+
+A reading runs on cold caches, where every line costs microseconds. So it keeps the kernel's answers
+as they come, and `used_between` makes sense of them later, for many inferences at a time.
 """
 
 import ctypes
 import functools
 import os
-import resource
-import time
-from typing import NamedTuple
+from resource import RUSAGE_SELF, RUSAGE_THREAD, getrusage, struct_rusage
+from time import thread_time_ns
+
+from protocol.vocabulary import Evidence
 
 _SCHEDSTAT = b"/proc/thread-self/schedstat"  # CPU time, wait for a core, and turns on a core
 _SCHEDSTAT_SIZE = 64
+_OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC
 _Buffer = ctypes.c_char * _SCHEDSTAT_SIZE
 
 _libc = ctypes.PyDLL(None)
@@ -24,22 +29,15 @@ _open = _libc.open
 _read = _libc.read
 _close = _libc.close
 
-
-class Usage(NamedTuple):
-    """Totals since the thread began. None stands for what the kernel hides."""
-
-    system_ns: int | None = None
-    wait_ns: int | None = None
-    minor_faults: int | None = None
-    major_faults: int | None = None
-    voluntary_switches: int | None = None
-    involuntary_switches: int | None = None
+# What `getrusage` and the file said. A source that is hidden gives None, or no bytes.
+Usage = tuple[struct_rusage | None, bytes]
+NO_USAGE: Usage = (None, b"")
 
 
 def read_cpu_ns() -> int | None:
     """The thread's CPU time. `getrusage` has it too, but only as of the scheduler's last tick."""
     try:
-        return time.thread_time_ns()
+        return thread_time_ns()
     except OSError:
         return None
 
@@ -47,42 +45,59 @@ def read_cpu_ns() -> int | None:
 def read_usage(earlier: Usage) -> Usage:
     """The thread's other totals. `earlier` is its last reading."""
     try:
-        counts = resource.getrusage(resource.RUSAGE_THREAD)
-    except (OSError, ValueError):
-        return Usage(wait_ns=_read_wait_ns())
-    if not _kernel_counts():
-        return Usage(wait_ns=_read_wait_ns())
+        counts = getrusage(RUSAGE_THREAD) if _kernel_counts() else None
+    except OSError:
+        counts = None
+    before, schedstat = earlier
     kept_its_core = (
-        counts.ru_nvcsw == earlier.voluntary_switches
-        and counts.ru_nivcsw == earlier.involuntary_switches
+        counts is not None
+        and before is not None
+        and counts.ru_nvcsw == before.ru_nvcsw
+        and counts.ru_nivcsw == before.ru_nivcsw
     )
-    return Usage(
-        round(counts.ru_stime * 1e9),
-        earlier.wait_ns if kept_its_core else _read_wait_ns(),
-        counts.ru_minflt,
-        counts.ru_majflt,
-        counts.ru_nvcsw,
-        counts.ru_nivcsw,
-    )
+    return counts, schedstat if kept_its_core else _read_schedstat()
+
+
+def used_between(first: Usage, last: Usage) -> dict[Evidence, int]:
+    """The evidence that two readings of one thread give."""
+    before, first_schedstat = first
+    after, last_schedstat = last
+    used = {}
+    if before is not None and after is not None:
+        used = {
+            Evidence.SYSTEM: round((after.ru_stime - before.ru_stime) * 1e6) * 1000,
+            Evidence.MINOR_FAULTS: after.ru_minflt - before.ru_minflt,
+            Evidence.MAJOR_FAULTS: after.ru_majflt - before.ru_majflt,
+            Evidence.VOLUNTARY_SWITCHES: after.ru_nvcsw - before.ru_nvcsw,
+            Evidence.INVOLUNTARY_SWITCHES: after.ru_nivcsw - before.ru_nivcsw,
+        }
+    wait_before = _wait_ns(first_schedstat)
+    wait_after = _wait_ns(last_schedstat)
+    if wait_before is not None and wait_after is not None:
+        used[Evidence.CPU_WAIT] = wait_after - wait_before
+    return used
 
 
 @functools.cache
 def _kernel_counts() -> bool:
-    """Whether `getrusage` means anything. A sandbox may answer with zeros, and Python faults."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt > 0
+    """Whether `getrusage` means anything. A sandbox may say zero, but every Python has faulted."""
+    return getrusage(RUSAGE_SELF).ru_minflt > 0
 
 
-def _read_wait_ns() -> int | None:
+def _read_schedstat() -> bytes:
     buffer = _Buffer()
-    descriptor = _open(_SCHEDSTAT, os.O_RDONLY | os.O_CLOEXEC)
-    if descriptor < 0:
-        return None
+    descriptor = _open(_SCHEDSTAT, _OPEN_FLAGS)
+    if descriptor >= 0:
+        try:
+            _read(descriptor, buffer, _SCHEDSTAT_SIZE)
+        finally:
+            _close(descriptor)
+    return buffer.value
+
+
+def _wait_ns(schedstat: bytes) -> int | None:
     try:
-        _read(descriptor, buffer, _SCHEDSTAT_SIZE)
-    finally:
-        _close(descriptor)
-    try:
-        _cpu_ns, wait_ns, turns = map(int, buffer.value.split())
+        _cpu_ns, wait_ns, turns = schedstat.split()
+        return None if turns == b"0" else int(wait_ns)  # a kernel that keeps no account says zero
     except ValueError:
         return None
-    return wait_ns if turns else None  # a kernel that keeps no account writes zeros
