@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import growth, onnx_runtime, pauses, profiles, pytorch, reading, relay, sampling, spans, startup
+from benchmarks import evidence, growth, onnx_runtime, pauses, profiles, pytorch, reading, relay, sampling, spans, startup
 from benchmarks.harness import Bench
 
 GROUPS = {
@@ -15,6 +15,7 @@ GROUPS = {
     "growth": growth.growth,
     "spans": spans.spans,
     "busy": spans.busy,
+    "evidence": evidence.evidence,
     "startup": startup.startup,
     "crowd": sampling.crowd,
     "directory": sampling.declaring,

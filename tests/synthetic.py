@@ -25,5 +25,10 @@ def write_executions(path, executions, process="app"):
     """Each execution is an inference."""
     encoder = Encoder(Tracer(1), GuidGenerator())
     packets = encoder.begin() + encoder.encode([RecordedSpan(execution, None, 7) for execution in executions])
+    return write_packets(path, packets, process)
+
+
+def write_packets(path, packets, process="app"):
+    """They are the library's timeline."""
     path.write_bytes(p.encode(p.Metadata(42, process, hardware="can=marks")) + b"".join(packets))
     return path

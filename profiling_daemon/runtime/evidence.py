@@ -142,6 +142,10 @@ class Witness:
         usage = read_usage(earlier)
         budget.spend(now, monotonic_ns())
         start = monotonic_ns()
+        if start > self._fresh_until:  # it lost the core or the lock, and now has a new turn
+            now = start
+            usage = read_usage(usage)
+            start = monotonic_ns()
         self._reading = (now, read_cpu_ns(), usage)
         return start
 
