@@ -15,76 +15,89 @@ from unittest import mock
 from benchmarks.harness import Row, medians
 from profiling_daemon import Runtime
 from profiling_daemon.runtime.encoder import Encoder
-from profiling_daemon.runtime.evidence import Witness
+from profiling_daemon.runtime.evidence import Witness, thread_evidence
 from profiling_daemon.runtime.garbage import Collections
 from profiling_daemon.runtime.spans import Span
 from tests.processes import Daemon
 from tests.waiting import wait_until
 
-WARM_UP_SECONDS = 3  # in which the budget's credit is spent
+WARM_UP_SECONDS = 4  # in which the budget's credit is spent
 SECONDS = 4
+EXCESS_SECONDS = 0.03  # of a slow inference
 TARGET = 0.01
-TIMED = [(Witness, "_renew"), (Span, "_observe"), (Encoder, "_add_evidence"), (Encoder, "collections")]
+TIMED = [(Witness, "renew"), (Span, "_observe"), (Encoder, "_add_evidence"), (Encoder, "collections")]
 
 
-def compute(seconds):
-    end = time.monotonic() + seconds
-    while time.monotonic() < end:
-        pass
+class Inferences:
+    """Counts them, makes every so often a slow one, and keeps the spans of those."""
+
+    def __init__(self, runtime, usual_seconds, run_seconds):
+        self.count = 0
+        self.slow = []
+        self._runtime = runtime
+        self._usual_seconds = usual_seconds
+        self._end = time.monotonic() + run_seconds
+        self._next_slow = 0
+
+    def __iter__(self):
+        """Each one's span, and how long it is to take."""
+        while (now := time.monotonic()) < self._end:
+            self.count += 1
+            span = self._runtime.span("detect")
+            if now < self._next_slow:
+                yield span, self._usual_seconds
+            else:
+                self._next_slow = now + SECONDS / 20
+                self.slow.append(span)
+                yield span, self._usual_seconds + EXCESS_SECONDS
 
 
-def in_a_loop(work, pause=0):
-    def run(runtime, until):
-        count = 0
-        while time.monotonic() < until:
-            with runtime.span("detect"):
-                compute(work)
-            count += 1
-            if pause:
-                time.sleep(pause)
-        return count
-
-    return run
+def compute(span, seconds):
+    with span:
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            pass
 
 
-def in_new_threads(runtime, until):
-    def serve():
-        with runtime.span("detect"):
-            compute(0.0015)
+def back_to_back(inferences):
+    for inference in inferences:
+        compute(*inference)
 
-    count = 0
-    while time.monotonic() < until:
-        request = threading.Thread(target=serve)
+
+def with_pauses(inferences):
+    for inference in inferences:
+        compute(*inference)
+        time.sleep(0.008)
+
+
+def in_new_threads(inferences):
+    for inference in inferences:
+        request = threading.Thread(target=compute, args=inference)
         request.start()
         request.join()
-        count += 1
-    return count
 
 
-def in_tasks(runtime, until):
+def in_tasks(inferences):
     async def serve():
-        count = 0
-        while time.monotonic() < until:
-            with runtime.span("detect"):
-                await asyncio.sleep(0.02)
-            count += 1
-        return count
+        for span, seconds in inferences:
+            with span:
+                await asyncio.sleep(seconds)
 
     async def main():
-        return sum(await asyncio.gather(*(serve() for _ in range(100))))
+        await asyncio.gather(*(serve() for _ in range(100)))
 
-    return asyncio.run(main())
+    asyncio.run(main())
 
 
-PROGRAMS = {
-    "0.1 ms each, back to back": in_a_loop(0.0001),
-    "1.1 ms each, back to back": in_a_loop(0.0011),
-    "5 ms each, back to back": in_a_loop(0.005),
-    "30 ms each, back to back": in_a_loop(0.03),
-    "2 ms each, 8 ms apart": in_a_loop(0.002, pause=0.008),
-    "1.5 ms each, in a new thread": in_new_threads,
-    "20 ms each, in 100 tasks": in_tasks,
-}
+PROGRAMS = [
+    (0.1, "back to back", back_to_back),
+    (1.1, "back to back", back_to_back),
+    (5, "back to back", back_to_back),
+    (30, "back to back", back_to_back),
+    (2, "8 ms apart", with_pauses),
+    (1.5, "each in a new thread", in_new_threads),
+    (20, "in 100 tasks", in_tasks),
+]
 
 
 @contextlib.contextmanager
@@ -146,17 +159,23 @@ def evidence(bench):
         every_inference_ns = max(0, outermost - inner)
         yield Row("Evidence, for an inference too short to get any", f"{every_inference_ns:,.0f} ns")
 
-        for work, program in PROGRAMS.items():
+        for milliseconds, how, program in PROGRAMS:
             with connected() as runtime, timing() as spent:
-                program(runtime, time.monotonic() + WARM_UP_SECONDS)
+                program(Inferences(runtime, milliseconds / 1000, WARM_UP_SECONDS))
                 for calls in spent.values():
                     calls.clear()
+                inferences = Inferences(runtime, milliseconds / 1000, SECONDS)
                 start = time.monotonic()
-                count = program(runtime, start + SECONDS)
+                program(inferences)
                 seconds = time.monotonic() - start
-                share = (sum(map(sum, spent.values())) + count * every_inference_ns) / 1e9 / seconds
-            figure = f"{share:.2%} of a core at {count / seconds:,.0f}/s"
-            yield Row(f"Evidence, {work}", figure, target=f"< {TARGET:.0%}", met=share < TARGET)
+                share = (sum(map(sum, spent.values())) + inferences.count * every_inference_ns) / 1e9 / seconds
+            read = sum(bool(span._observation and thread_evidence(span._observation)) for span in inferences.slow)
+            yield Row(
+                f"Evidence, {inferences.count / seconds:,.0f} a second of {milliseconds} ms, {how}",
+                f"{share:.2%} of a core; {read} of {len(inferences.slow)} slow ones have it",
+                target=f"< {TARGET:.0%}",
+                met=share < TARGET,
+            )
 
     [watched], [plain] = medians(lambda: collection_ns(True), lambda: collection_ns(False), runs=21)
     yield Row("Evidence, for each garbage collection", f"{watched - plain:,.0f} ns")

@@ -90,10 +90,11 @@ def released_reports(release):
     return json.loads(release.output("-P", "-c", REPORTS, *FILES))
 
 
-# What the release lacks: attributes, a layer's type, and an execution that was timed elsewhere.
+# What the release lacks: evidence, collections, attributes, a layer's type, and an execution that was timed elsewhere.
 NEWER_CALLS = "; ".join(
     [
-        "import datetime, time, profiling_daemon",
+        "import datetime, gc, time, profiling_daemon",
+        "gc.collect()",
         "span.set(id=f'request {number}', tokens=-number, queued=datetime.timedelta(seconds=1))",
         "now = time.monotonic_ns()",
         "inner = profiling_daemon.Execution('gemm', now, now, backend='NPU', type='Gemm', attributes={'tile': 'a'})",

@@ -22,7 +22,7 @@ from time import monotonic_ns
 
 from profiling_daemon.runtime.attributes import Attributes
 from profiling_daemon.runtime.declarations import Declarations, WrittenStructure
-from profiling_daemon.runtime.evidence import FINEST_GRAIN_NS, Observation, thread_evidence
+from profiling_daemon.runtime.evidence import Observation, thread_evidence
 from profiling_daemon.runtime.nesting import UnplacedSpans, enclosing
 from profiling_daemon.runtime.spans import (
     Item,
@@ -225,12 +225,13 @@ class Encoder:
                 self._add_extras(guid, span)
             if span._attributes and self._with_attributes:
                 self._add_attributes(guid, span._attributes)
-            end = span._end or 0
-            if not is_layer and end - span._start >= FINEST_GRAIN_NS:
-                self._add_evidence(guid, span, end)
+            # The slot is empty if the span ended just as its parent did, in another thread.
+            observation = None if is_layer else getattr(span, "_observation", None)
+            if observation:
+                self._add_evidence(guid, span, observation)
             event, link = next(self._two_guids)
             self._pieces.append(_pack_event(
-                _EVENT, end, span._thread, event,
+                _EVENT, span._end, span._thread, event,
                 _LINK, _EXECUTION, link, guid, event, _END_OF_LIFE,
             ))  # fmt: skip
         except Exception:  # its names came from the program, and must not end the thread
@@ -317,18 +318,14 @@ class Encoder:
                 text = encode_record(Label(TEXT_VALUE, label_record(value).text))
                 self._add_data(guid, TEXT_VALUE, label(_TEXT_PREFIX, name), before=text)
 
-    def _add_evidence(self, guid: int, span: Span, end: int) -> None:
-        # A span has none if it ended just as its parent did, in another thread.
-        observation: Observation | None = getattr(span, "_observation", None)
-        if observation is None:
-            return
+    def _add_evidence(self, guid: int, span: Span, observation: Observation) -> None:
         began = monotonic_ns()
         if not self._evidence_labels:
             label = self._declarations.own_label
             self._evidence_labels = {name: label(EVIDENCE_PREFIX + name) for name in Evidence}
         labels = self._evidence_labels
         evidence = thread_evidence(observation)
-        collecting = self._tracer.collections.overlap(span._start, end, span._thread)
+        collecting = self._tracer.collections.overlap(span._start, span._end or 0, span._thread)
         if collecting is not None:
             evidence[Evidence.GC], evidence[Evidence.OWN_GC] = collecting
         links = [

@@ -33,128 +33,135 @@ from protocol.vocabulary import Evidence
 
 FINEST_GRAIN_NS = 1_000_000
 
-# Evidence may take one part in this many of the time. The rest of 1% is for what is not timed.
-_PARTS = 150
-_CREDIT_NS = 10**9  # how far ahead it may spend at the finest grain
-_DOUBLING_NS = 50_000_000  # of further debt
+# Evidence may take one part in this many of the time. The rest of 1% is for every span's checks.
+_PARTS = 180
+_CREDIT_NS = 1_500_000_000  # how far ahead it may spend at the finest grain
+_DOUBLING_NS = 200_000_000  # of further debt
+_UNTIMED_NS = 3000  # of each step: the calls that lead to it, and the CPU clock
 _DEAREST_NS = 200_000  # a step that seems to take longer has lost the core or the lock
-# Past this grain no first reading is taken, however old the last. A crowd of new threads would
-# otherwise spend without limit.
-_COARSEST_RENEWAL_NS = 16 * FINEST_GRAIN_NS
+# No reading counts as recent for longer. At a coarser grain no first reading is taken, since a
+# crowd of new threads would otherwise spend without limit.
+_LONGEST_RECENT_NS = 16 * FINEST_GRAIN_NS
 
 _NO_COUNT = ctypes.c_uint32()
 
 # The program's threads make these, so they are bare tuples.
-# When it was taken, the thread's CPU time, and its other totals.
-Reading = tuple[int, int | None, Usage]
-# An inference's start, its thread's witness, its first reading, and the count of task switches.
-Opening = tuple[int, "Witness", Reading, int]
+# What stands for its thread, when it was taken, the thread's CPU time, and its other totals.
+Reading = tuple[object, int, int | None, Usage]
 # An inference's first and last readings, the slack, and whether its thread switched tasks.
 Observation = tuple[Reading, Reading, int, bool]
 
-_NO_READING: Reading = (0, None, NO_USAGE)
-_WITHOUT_READINGS: Observation = (_NO_READING, _NO_READING, 0, False)
+NO_READING: Reading = (None, 0, None, NO_USAGE)
+_WITHOUT_READINGS: Observation = (NO_READING, NO_READING, 0, False)
 
 
 class Budget:
     """Bounds the time that all threads together spend on evidence."""
 
-    __slots__ = ("_paid_at", "grain_ns")
+    __slots__ = ("_paid_at", "grain_ns", "recent_ns")
 
     def __init__(self) -> None:
         self.grain_ns = FINEST_GRAIN_NS
+        self.recent_ns = FINEST_GRAIN_NS
         self._paid_at = 0  # when enough time will have passed for all that has been spent
 
     def spend(self, since: int, now: int) -> None:
-        """Takes note of work between two moments, and brings the grain up to date."""
-        cost = now - since
+        """Takes note of work between two moments."""
+        cost = now - since + _UNTIMED_NS
         if cost > _DEAREST_NS:
             cost = _DEAREST_NS
         if self._paid_at < now:
             self._paid_at = now
         self._paid_at += _PARTS * cost
+        self.update(now)
+
+    def update(self, now: int) -> None:
         overdraft = self._paid_at - now - _CREDIT_NS
-        self.grain_ns = FINEST_GRAIN_NS << (overdraft // _DOUBLING_NS if overdraft > 0 else 0)
+        grain = FINEST_GRAIN_NS << (overdraft // _DOUBLING_NS if overdraft > 0 else 0)
+        self.grain_ns = grain
+        self.recent_ns = grain if grain < _LONGEST_RECENT_NS else _LONGEST_RECENT_NS
 
 
 class Witness:
-    """Observes the inferences of one thread, and is called only in that thread."""
+    """Observes the inferences of one thread, and is used only in that thread."""
 
-    __slots__ = ("_budget", "_collections", "_fresh_until", "_reading", "_switches")
+    __slots__ = ("_budget", "_collections", "_token", "reading", "recent_until", "switches")
 
     def __init__(self, budget: Budget, collections: Collections) -> None:
+        self.reading = NO_READING  # the latest
+        self.recent_until = 0
+        self.switches = _NO_COUNT
         self._budget = budget
         self._collections = collections
-        self._reading = _NO_READING
-        self._fresh_until = 0
-        self._switches = _NO_COUNT
+        self._token = object()  # a thread's id could be given to another
 
-    def open(self) -> Opening:
-        """Begins an inference."""
+    def open(self) -> tuple[int, Reading, int]:
+        """Begins an inference. Returns its start, its first reading and the count of switches."""
         start = monotonic_ns()
-        if start > self._fresh_until:
-            start = self._renew(start)
-        return start, self, self._reading, self._switches.value
+        if start > self.recent_until:
+            start = self.renew(start)
+        return start, self.reading, self.switches.value
 
-    def close(
-        self, opening: Opening | None, start: int, end: int
-    ) -> tuple[int, Observation | None]:
-        """Takes an inference that has just ended. Returns its end, and what was seen of it.
-
-        `opening` may be another thread's. Without one of its own, only collections can be told.
-        """
-        if end - start < self._budget.grain_ns:
-            return end, None
-        if opening is None:
-            return end, _WITHOUT_READINGS
-        _, witness, first, switches = opening
-        first_taken, _, _ = first
-        if witness is not self or start - first_taken > end - start:
-            return end, _WITHOUT_READINGS
-
-        _, _, earlier = self._reading
-        cpu_ns = read_cpu_ns()
-        last_taken = monotonic_ns()
-        last = (last_taken, cpu_ns, read_usage(earlier))
-        self._reading = last
-        self._fresh_until = last_taken + FINEST_GRAIN_NS
-        is_shared = self._switches is _NO_COUNT or self._switches.value != switches
-        now = monotonic_ns()
-        self._budget.spend(last_taken, now)
-        slack_ns = (start - first_taken) + (now - last_taken)
-        return last_taken, (first, last, slack_ns, is_shared)
-
-    def _renew(self, now: int) -> int:
+    def renew(self, now: int) -> int:
         """Takes a first reading, if the budget allows. Returns the inference's start."""
         if not self._collections.is_watching:
             self._collections.watch()
             now = monotonic_ns()
-        self._fresh_until = now + FINEST_GRAIN_NS
-        taken, _, earlier = self._reading
         budget = self._budget
-        if budget.grain_ns > FINEST_GRAIN_NS:
-            budget.spend(now, now)
-            if now - taken < budget.grain_ns or budget.grain_ns > _COARSEST_RENEWAL_NS:
+        if budget.grain_ns > _LONGEST_RECENT_NS:
+            budget.update(now)
+            if budget.grain_ns > _LONGEST_RECENT_NS:
+                self.recent_until = now + _LONGEST_RECENT_NS
                 return now
-        if self._switches is _NO_COUNT:
+        if self.switches is _NO_COUNT:
             count = switch_count()
-            self._switches = _NO_COUNT if count is None else count
+            self.switches = _NO_COUNT if count is None else count
+        _, _, _, earlier = self.reading
         usage = read_usage(earlier)
         budget.spend(now, monotonic_ns())
         start = monotonic_ns()
-        if start > self._fresh_until:  # it lost the core or the lock, and now has a new turn
+        if start - now > FINEST_GRAIN_NS:  # it lost the core or the lock, and has a new turn
             now = start
             usage = read_usage(usage)
             start = monotonic_ns()
-        self._reading = (now, read_cpu_ns(), usage)
+        self.reading = (self._token, now, read_cpu_ns(), usage)
+        self.recent_until = now + budget.recent_ns
         return start
+
+    def close(
+        self, start: int, first: Reading, switches: int, end: int
+    ) -> tuple[int, Observation | None]:
+        """Takes what `open` gave, and the time. Returns the inference's end, and what was seen.
+
+        If the first reading is another thread's, or too old, only collections can be told.
+        """
+        budget = self._budget
+        if end - start < budget.grain_ns:
+            return end, None
+        token, first_taken, _, _ = first
+        if token is not self._token or start - first_taken > end - start:
+            return end, _WITHOUT_READINGS
+
+        _, _, _, earlier = self.reading
+        cpu_ns = read_cpu_ns()
+        last_taken = monotonic_ns()
+        last = (token, last_taken, cpu_ns, read_usage(earlier))
+        self.reading = last
+        self.recent_until = last_taken + budget.recent_ns
+        is_shared = self.switches is _NO_COUNT or self.switches.value != switches
+        now = monotonic_ns()
+        budget.spend(last_taken, now)
+        slack_ns = (start - first_taken) + (now - last_taken)
+        return last_taken, (first, last, slack_ns, is_shared)
 
 
 def thread_evidence(observation: Observation) -> dict[Evidence, int]:
     """What an inference's readings say, if it has any."""
     if observation is _WITHOUT_READINGS:
         return {}
-    (_, first_cpu_ns, first), (_, last_cpu_ns, last), slack_ns, is_shared = observation
+    first_reading, last_reading, slack_ns, is_shared = observation
+    _, _, first_cpu_ns, first = first_reading
+    _, _, last_cpu_ns, last = last_reading
     evidence = used_between(first, last)
     if first_cpu_ns is not None and last_cpu_ns is not None:
         cpu_ns = last_cpu_ns - first_cpu_ns

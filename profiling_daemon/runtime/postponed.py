@@ -14,7 +14,7 @@ from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any, cast
 
-from profiling_daemon.runtime.evidence import Observation, Opening
+from profiling_daemon.runtime.evidence import NO_READING, Observation
 from profiling_daemon.runtime.execution import Execution, check_recordable
 from profiling_daemon.runtime.native import thread
 from profiling_daemon.runtime.spans import Item, RecordedSpan, Span, Tracer
@@ -58,7 +58,8 @@ class Postponed:
         self._parent: Span | None = None
         self._holds: list[_Hold] = []  # from the inside out
         self._start = 0
-        self._opening: Opening | None = None
+        self._first_reading = NO_READING
+        self._switches = 0
         self._observation: Observation | None = None
         with tracer.holding:
             span = tracer.last_entered.get()
@@ -76,9 +77,8 @@ class Postponed:
         If another thread does the work, this thread's CPU time and waits say nothing about it.
         """
         if self._parent is None and self._tracer.enabled:
-            opening = self._tracer.thread.witness.open()
-            self._start = opening[0]
-            self._opening = opening if in_this_thread else None
+            self._start, reading, self._switches = self._tracer.thread.witness.open()
+            self._first_reading = reading if in_this_thread else NO_READING
         else:
             self._start = monotonic_ns()
         return self._start
@@ -88,7 +88,9 @@ class Postponed:
         end = monotonic_ns()
         is_inference = self._parent is None or self._parent._end
         if self._start and is_inference:
-            end, self._observation = self._tracer.observe(self._opening, self._start, end)
+            end, self._observation = self._tracer.observe(
+                self._start, self._first_reading, self._switches, end
+            )
         return end
 
     def settle(self, execution: Execution | None) -> None:

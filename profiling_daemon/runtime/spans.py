@@ -2,7 +2,7 @@
 
 A span's cost is paid by the program, so it does as little as it can. On entry it finds its parent,
 and on exit it joins the `Tracer`'s queue. All the rest is left to the `Encoder`, in another thread.
-An outermost span takes its times from its thread's `Witness`, which gathers its evidence.
+An outermost span also turns to its thread's `Witness`, which gathers its evidence.
 
 Each thread or task knows only the last span that it entered. A span that ends is merely marked so,
 and the next one skips ended spans in looking for its parent:
@@ -28,7 +28,7 @@ from time import monotonic_ns
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from profiling_daemon.runtime.attributes import Attributes, AttributeValue, checked
-from profiling_daemon.runtime.evidence import FINEST_GRAIN_NS, Budget, Observation, Opening, Witness
+from profiling_daemon.runtime.evidence import NO_READING, Budget, Observation, Reading, Witness
 from profiling_daemon.runtime.execution import Execution
 from profiling_daemon.runtime.garbage import Collections
 from profiling_daemon.runtime.instruments import Instrument
@@ -65,13 +65,14 @@ class Span:
     __slots__ = (
         "_attributes",
         "_end",
+        "_first_reading",
         "_observation",
-        "_opening",
         "_outlived",
         "_parent",
         "_sent",
         "_start",
         "_subject",
+        "_switches",
         "_thread",
         "_tracer",
     )
@@ -87,8 +88,9 @@ class Span:
     _outlived: bool  # it ended after its parent, and `_parent` only leads later spans to theirs
     _sent: Place | None
     # Set only for an inference.
-    _opening: Opening
-    _observation: Observation | None  # only once it has ended, and if it lasted a finest grain
+    _first_reading: Reading
+    _switches: int
+    _observation: Observation | None
 
     @catches_everywhere
     def __enter__(self) -> Self:
@@ -112,8 +114,14 @@ class Span:
             if tracer.enabled:
                 self._thread = tracer.thread.id
                 if parent is None:
-                    self._opening = tracer.thread.witness.open()
-                    self._start = self._opening[0]
+                    witness = tracer.thread.witness  # what `open` would do, without the call
+                    start = monotonic_ns()
+                    if start > witness.recent_until:
+                        start = witness.renew(start)
+                    self._first_reading = witness.reading
+                    self._switches = witness.switches.value
+                    self._observation = None
+                    self._start = start
                 else:
                     self._start = monotonic_ns()
             return self
@@ -126,8 +134,8 @@ class Span:
         try:
             end = monotonic_ns() if self._start else _UNTIMED
             if self._parent is None:
-                if self._start and end - self._start >= FINEST_GRAIN_NS:
-                    end = self._observe(self._opening, end)
+                if self._start and end - self._start >= self._tracer.budget.grain_ns:
+                    end = self._observe(self._first_reading, self._switches, end)
             elif self._parent._end:
                 self._leave_parent(end)
             self._end = end
@@ -194,9 +202,9 @@ class Span:
         if self._end == 0:
             self._end = _UNTIMED
 
-    def _observe(self, opening: Opening | None, end: int) -> int:
+    def _observe(self, first: Reading, switches: int, end: int) -> int:
         """Keeps what was seen of an inference that has just ended, and returns its end."""
-        end, self._observation = self._tracer.observe(opening, self._start, end)
+        end, self._observation = self._tracer.observe(self._start, first, switches, end)
         return end
 
     def _leave_parent(self, end: int) -> None:
@@ -205,7 +213,7 @@ class Span:
         while self._parent is not None and self._parent._end:
             self._parent = self._parent._parent
         if self._start:
-            self._observe(None, end)  # it has turned out to be an inference
+            self._observe(NO_READING, 0, end)  # it has turned out to be an inference
 
 
 class MeasuredSpan(Span):
@@ -252,7 +260,7 @@ class MeasuredSpan(Span):
             end = monotonic_ns()
             if self._parent is None:
                 if self._start:
-                    end = self._observe(self._opening, end)
+                    end = self._observe(self._first_reading, self._switches, end)
             elif self._parent._end:
                 self._leave_parent(end)
             self._end = end
@@ -409,10 +417,12 @@ class Tracer:
         return span
 
     def observe(
-        self, opening: Opening | None, start: int, end: int
+        self, start: int, first: Reading, switches: int, end: int
     ) -> tuple[int, Observation | None]:
-        """Takes an inference that has just ended. Returns its end, and what was seen of it."""
-        return self.thread.witness.close(opening, start, end) if self.enabled else (end, None)
+        """Has this thread's witness close an inference, unless nobody listens any more."""
+        if not self.enabled:
+            return end, None
+        return self.thread.witness.close(start, first, switches, end)
 
     def put(self, item: Item) -> None:
         """Queues an item, if anyone listens. A full queue drops its oldest."""

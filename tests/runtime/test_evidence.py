@@ -348,7 +348,7 @@ def test_nothing_is_read_or_watched_while_the_timeline_is_off(home, monkeypatch)
 
 
 def test_the_budget_bounds_readings_and_keeps_them_for_the_slow(monkeypatch):
-    """A thousand tasks that each take 5 ms, and now and then 60, on a clock at which a reading takes 50 µs."""
+    """4,000 tasks a second that take 5 ms, and now and then 60, on a clock by which a reading takes 50 µs."""
     now = 10**12
     spent = 0
 
@@ -364,16 +364,16 @@ def test_the_budget_bounds_readings_and_keeps_them_for_the_slow(monkeypatch):
     began = now
     ending = {}
     slow_ones = []
-    for step in range(40_000):
+    for step in range(80_000):
         now += 250_000
         is_slow = step % 1001 == 1000
         ending.setdefault(step + (240 if is_slow else 20), []).append((witness.open(), is_slow))
         for opening, was_slow in ending.pop(step, []):
-            _, observation = witness.close(opening, opening[0], now)
+            _, observation = witness.close(*opening, now)
             if was_slow:
                 slow_ones.append(observation and witnesses.thread_evidence(observation))
     assert 0.005 < spent / (now - began) < 0.01
-    assert len(slow_ones) == 39
+    assert len(slow_ones) == 79
     assert all(slow_ones)
 
 
