@@ -2,7 +2,19 @@
 
 import sys
 
-from benchmarks import evidence, growth, onnx_runtime, pauses, profiles, pytorch, reading, relay, sampling, spans, startup
+from benchmarks import (
+    evidence,
+    growth,
+    onnx_runtime,
+    pauses,
+    profiles,
+    pytorch,
+    reading,
+    relay,
+    sampling,
+    spans,
+    startup,
+)
 from benchmarks.harness import Bench
 
 GROUPS = {
