@@ -3,15 +3,17 @@
 import dataclasses
 import datetime
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from profiling_daemon.analysis.causes.explanation import SlowInference
 from profiling_daemon.analysis.counter_summary import CounterSummary
 from profiling_daemon.analysis.groups import Group
 from profiling_daemon.analysis.model import (
     Culprit,
     Entity,
+    Finding,
     Layer,
     Selected,
     Selection,
@@ -54,9 +56,10 @@ def summarize(
     *,
     group_by: str | None = None,
     selection: Selection | None = None,
+    explain: bool = True,
 ) -> Summary:
     """Reads a capture and adds it up."""
-    summary = Summary(read_selected(path, selection, progress), group_by)
+    summary = Summary(read_selected(path, selection, progress), group_by, explain)
     if group_by is not None and group_by not in summary.attribute_names:
         names = ", ".join(sorted(summary.attribute_names))
         known = (
@@ -64,6 +67,16 @@ def summarize(
         )
         raise ProfilingError(f"no inference in {path} has the attribute {group_by!r}. {known}")
     return summary
+
+
+def slow_inferences(findings: Iterable[Finding]) -> dict[tuple[int, int], SlowInference]:
+    """The inferences that stand out, each under its runtime's id and its own."""
+    return {
+        (runtime.info.id, slow.id): slow
+        for runtime in Summary(findings).runtimes.values()
+        for network in runtime.networks.values()
+        for slow in network.tail.slow
+    }
 
 
 def document(summary: Summary) -> Document:
@@ -74,6 +87,7 @@ def document(summary: Summary) -> Document:
     return {
         "complete": not summary.losses,
         "started": _started(summary),
+        "start_ns": summary.start_ns,
         "duration_ns": duration_ns,
         "origin": dataclasses.asdict(summary.origin),
         "selection": _selection(summary.selected) if summary.selected else None,
@@ -234,6 +248,8 @@ def _network(summary: NetworkSummary, runtime: RuntimeSummary) -> Document:
         "between_layers": {**_figures(between), "share": share(between.total)},
         "types": _types(layers, share),
         "layers": layers,
+        "tail": summary.tail.document(),
+        "slowest": [slow.document() for slow in summary.tail.listed],
     }
 
 

@@ -102,7 +102,7 @@ class _Survey:
         self.skipped: dict[int, Ints] = {}
         self.last_start_ns: dict[int, int] = {}  # of each runtime's executions
         self.longest_ns: dict[int, int] = {}
-        self.summary = Summary(self._taking_executions(findings))
+        self.summary = Summary(self._taking_executions(findings), explain=False)
         known = [self.summary.start_ns, self.summary.end_ns, *self._extent]
         times = [time for time in known if time is not None]
         self.start_ns = min(times, default=0)

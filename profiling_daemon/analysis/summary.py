@@ -1,7 +1,8 @@
 """Adds a capture's findings up, in memory that does not grow with its length.
 
 Of an execution's attributes, instruments' measurements are kept as distributions, and one attribute
-splits the inferences into a few groups. The rest of what a program sets passes by.
+splits the inferences into a few groups. The rest of what a program sets passes by, except on the
+inferences that `causes/` keeps to explain the slow ones.
 """
 
 import itertools
@@ -11,6 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from profiling_daemon.analysis.causes.beginnings import Beginnings
+from profiling_daemon.analysis.causes.tail import Tail
+from profiling_daemon.analysis.causes.whole import CaptureCauses, Latency
 from profiling_daemon.analysis.counter_summary import Beginning, CounterSummary
 from profiling_daemon.analysis.groups import AttributeGroups
 from profiling_daemon.analysis.lost_time import LostTime
@@ -95,11 +99,12 @@ class NetworkSummary:
     over_time: Series = field(default_factory=Series)  # of latency
     first: FirstInference | None = None
     # Whether `first` is the first that the network ever ran, as far as the capture tells. It is not
-    # if the capture joined a running program, or if a selection left an earlier one out.
+    # if the capture or the timeline began late, or if a selection left an earlier one out.
     first_is_cold: bool = False
     steady: Distribution = field(default_factory=Distribution)  # every latency but a cold first
     last: LastInference | None = None
     last_start_ns: int | None = None
+    tail: Tail = field(default_factory=Tail)
 
     @property
     def inferences_with_layers(self) -> int:
@@ -185,10 +190,13 @@ class LossSummary:
 class Summary:
     """Everything that reports and comparisons need of one capture.
 
-    Inferences are split by the attribute `group_by`, or else by their input shapes.
+    Inferences are split by the attribute `group_by`, or else by their input shapes. Without
+    `explain`, no network gets a tail.
     """
 
-    def __init__(self, findings: Iterable[Finding], group_by: str | None = None) -> None:
+    def __init__(
+        self, findings: Iterable[Finding], group_by: str | None = None, explain: bool = True
+    ) -> None:
         self.group_by = group_by
         self.attribute_names: set[str] = set()  # of inferences, up to a limit
         self.runtimes: dict[int, RuntimeSummary] = {}  # by id
@@ -205,10 +213,17 @@ class Summary:
         self._sampled_ns = 0  # the latest sample's time
         self._has_baselines = False
         self._clock_count = 0
+        self._beginnings = Beginnings()
+        causes = CaptureCauses() if explain else None
         for finding in findings:
             self._add(finding)
+            self._beginnings.add(finding)
+            if causes:
+                causes.add(finding)
         self._settle_beginning()
         self._settle_first_inferences()
+        if causes:
+            self._explain(causes)
         if self.selected:
             self._narrow(self.selected)
         self._sort()
@@ -303,6 +318,7 @@ class Summary:
                 network.add_inferences(
                     batch.start[part], batch.duration[part], batch.between_layers(part)
                 )
+                self._beginnings.add_starts(batch.runtime.id, subject, batch.start[part])
                 network.groups.add(batch, part, grouping.get(subject, []))
         for column in batch.attributes:
             if column.attribute.measured and not isinstance(column.values, list):
@@ -348,10 +364,28 @@ class Summary:
             for network, summary in runtime.networks.items():
                 if summary.first is None:
                     continue
-                is_earliest = summary.first.start_ns < left_out.get(network, NONE)
-                summary.first_is_cold = is_earliest and not runtime.older_than_capture
+                start_ns = summary.first.start_ns
+                summary.first_is_cold = (
+                    start_ns < left_out.get(network, NONE)
+                    and not runtime.older_than_capture
+                    and self._beginnings.is_first(runtime.info.id, network, start_ns)
+                )
                 if not summary.first_is_cold:
                     summary.steady.add(np.array([summary.first.duration_ns]))
+
+    def _explain(self, causes: CaptureCauses) -> None:
+        for runtime in self.runtimes.values():
+            latencies = {
+                network: Latency(
+                    summary.inferences.durations.count,
+                    summary.inferences.durations.percentile(50),
+                    summary.first_is_cold,
+                )
+                for network, summary in runtime.networks.items()
+                if summary.inferences
+            }
+            for network, tail in causes.tails(runtime.info, latencies).items():
+                runtime.networks[network].tail = tail
 
     def _narrow(self, selected: Selected) -> None:
         """Makes the selected stretch the time that is covered."""

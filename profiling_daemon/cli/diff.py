@@ -55,7 +55,7 @@ def diff(
 
 
 def _read_inferences(path: Path, selection: Selection | None) -> Summary:
-    summary = read(path, selection=selection)
+    summary = read(path, selection=selection, explain=False)
     if summary.selected:
         say(f"{path}: {describe(summary.selected)}")
     if summary.losses:

@@ -11,10 +11,15 @@ from profiling_daemon.cli.tables import reading
 from profiling_daemon.cli.text import print_json, say
 
 
-def read(path: Path, group_by: str | None = None, selection: Selection | None = None) -> Summary:
+def read(
+    path: Path,
+    group_by: str | None = None,
+    selection: Selection | None = None,
+    explain: bool = True,
+) -> Summary:
     """Adds a capture up, with a progress bar if it is large."""
     with reading(path) as progress:
-        return summarize(path, progress, group_by=group_by, selection=selection)
+        return summarize(path, progress, group_by=group_by, selection=selection, explain=explain)
 
 
 def report(

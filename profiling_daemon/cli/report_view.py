@@ -8,11 +8,13 @@ import itertools
 from dataclasses import dataclass
 
 from rich.console import Console
+from rich.text import Text
 
 from profiling_daemon.analysis.report import Document
 from profiling_daemon.cli.grids import print_grid
+from profiling_daemon.cli.report_slow import slow_lines
 from profiling_daemon.cli.tables import cell, console
-from profiling_daemon.exports import counter_text, layer_grids, report_text
+from profiling_daemon.exports import cause_text, counter_text, layer_grids, report_text
 from profiling_daemon.exports.grid import Grid, Row, first
 from profiling_daemon.quantities import plural
 
@@ -20,6 +22,7 @@ from profiling_daemon.quantities import plural
 _LAYER_ROWS = 10
 _SIDE_ROWS = 5  # types, measurements and a backend's events
 _LIST_ROWS = 8  # groups, other networks, notes and losses
+_SLOW_ROWS = 3
 _ASKED_FOR_ROWS = 30  # the table that `--by` or `--group-by` names
 _LINES_FOR_NETWORKS = 60
 _NOTABLE_PART = 0.01  # of the longest network's time; less gets no tables where room is short
@@ -57,8 +60,10 @@ def show(report: Document, view: View | None = None, counters: bool = True) -> N
         notes = [note for note in notes if note != report["selection"]["message"]]
     if report["losses"]:
         _say(out, ["Data was lost, and the figures cover what remains. See the end."], "bold red")
-    others = _networks_without_room(report, view)
-    _print_runtimes(out, report, view, {id(network) for _, network in others})
+    others = _networks_without_room(out, report, view)
+    skipped = {id(network) for _, network in others}
+    _print_runtimes(out, report, view, skipped)
+    _say(out, _advice(report, view, skipped))
     print_grid(out, report_text.overview(others, "Other networks", _LIST_ROWS))
     if counters and view.counter_table:
         print_grid(out, _under_categories(counter_text.table(report)))
@@ -70,7 +75,9 @@ def show(report: Document, view: View | None = None, counters: bool = True) -> N
     _say(out, [f"LOST DATA: {message}" for message in losses], "bold red")
 
 
-def _networks_without_room(report: Document, view: View) -> list[tuple[Document, Document]]:
+def _networks_without_room(
+    out: Console, report: Document, view: View
+) -> list[tuple[Document, Document]]:
     """The networks that get only a row, each with its runtime. The one that took longest first."""
     if not view.is_brief:
         return []
@@ -81,6 +88,7 @@ def _networks_without_room(report: Document, view: View) -> list[tuple[Document,
     for position, (_, network) in enumerate(ranked):
         lines += len(report_text.network_lines(network)) + 3
         lines += sum(len(grid.rows) + 2 for grid in _grids(network, view) if grid.rows)
+        lines += len(_slow_lines(out, report, network, view))
         if position and lines > _LINES_FOR_NETWORKS:
             notable = sum(time_ns >= times_ns[0] * _NOTABLE_PART for time_ns in times_ns)
             return ranked[min(position, notable) :]
@@ -100,7 +108,7 @@ def _print_runtimes(out: Console, report: Document, view: View, skipped: set[int
                 out.print(cell(line))
             out.line()
             for network in networks:
-                _print_network(out, network, view)
+                _print_network(out, report, network, view)
             print_grid(out, report_text.entities(runtime, view.rows(_SIDE_ROWS)))
         elif line:
             lines = warnings if report_text.runtime_warning(runtime) else remarks
@@ -113,13 +121,31 @@ def _heading(runtime: Document, report: Document) -> str:
     return f"{runtime['process']} ({details})" if details else runtime["process"]
 
 
-def _print_network(out: Console, network: Document, view: View) -> None:
+def _print_network(out: Console, report: Document, network: Document, view: View) -> None:
     heading, *lines = report_text.network_lines(network)
     if view.group_by and not network["groups"]:
         lines.append(f"None of its inferences has the attribute {view.group_by}.")
     out.print(cell(heading, "bold"), *map(cell, lines), sep="\n", end="\n\n")
     for grid in _grids(network, view):
         print_grid(out, grid)
+    for line in _slow_lines(out, report, network, view):
+        out.print(line, soft_wrap=True)
+
+
+def _slow_lines(out: Console, report: Document, network: Document, view: View) -> list[Text]:
+    return [] if view.by else slow_lines(out, report, network, view.rows(_SLOW_ROWS))
+
+
+def _advice(report: Document, view: View, skipped: set[int]) -> list[str]:
+    """What usually helps, for the slow inferences that were listed."""
+    listed = [
+        item
+        for runtime in report["runtimes"]
+        for network in runtime["networks"]
+        if id(network) not in skipped and not view.by
+        for item in cause_text.shown(network, view.rows(_SLOW_ROWS))
+    ]
+    return cause_text.advice_lines(listed)
 
 
 def _grids(network: Document, view: View) -> list[Grid]:
@@ -153,7 +179,8 @@ def _hints(report: Document, view: View, has_others: bool) -> list[str]:
     if has_others:
         lines.append("`report FILE --by layer` shows the layers of every network.")
     options = []
-    if any(len(network["layers"]) > _LAYER_ROWS for network in networks):
+    has_more_layers = any(len(network["layers"]) > _LAYER_ROWS for network in networks)
+    if has_more_layers or any(len(network["slowest"]) > _SLOW_ROWS for network in networks):
         options.append("--top 0 (all rows)")
     if is_nested:
         options.append("--by tree")

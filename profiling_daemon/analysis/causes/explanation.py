@@ -98,7 +98,7 @@ class SlowInference:
     def document(self) -> dict[str, Any]:
         """An item of the report's `slowest`."""
         return {
-            "start_ns": self.start_ns,
+            "start_ns": self.start_ns if self.network.has_starts else None,
             "duration_ns": self.duration_ns,
             "usual_ns": self.usual_ns,
             "excess_ns": self.excess_ns,

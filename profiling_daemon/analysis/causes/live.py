@@ -82,7 +82,6 @@ class _Runtime:
     is_new: bool  # it connected after the stream began
     gatherer: LayerGatherer = field(default_factory=LayerGatherer)
     has_left: bool = False
-    has_forgotten_network: bool = False
 
 
 def _block(number: int) -> tuple[int, int]:
@@ -151,6 +150,7 @@ class LiveCauses:
         for subject, part in batch.groups():
             if not isinstance(subject, Network):
                 continue
+            self._beginnings.add_starts(batch.runtime.id, subject, batch.start[part])
             recent = self._networks.pop(subject, None)
             tabulator = recent.tabulator if recent else Tabulator()
             layers = layers_of.get(subject, NO_LAYERS)
@@ -167,7 +167,7 @@ class LiveCauses:
             _drop_old(recent)
         while len(self._networks) > _MAX_NETWORKS:
             _, forgotten = self._networks.popitem(last=False)
-            self._runtimes[forgotten.runtime.id].has_forgotten_network = True
+            self._beginnings.forget_network(forgotten.runtime.id, forgotten.network)
         if len(self._waiting) > _MAX_WAITING:
             self._explained = self._hand_out([True] * len(self._waiting))
 
@@ -209,15 +209,10 @@ class LiveCauses:
             self._waiting += [_Waiting(explainer, case, layers) for case in cases]
 
     def _first_id(self, recent: _Recent) -> int | None:
-        """The id of the first inference that a network ever ran, if that is in its table."""
-        runtime = self._runtimes[recent.runtime.id]
-        if recent.dropped or not runtime.is_new or runtime.has_forgotten_network:
+        """The id of the first inference that was seen, if it may be the first that ever ran."""
+        if recent.dropped or not self._runtimes[recent.runtime.id].is_new:
             return None
-        row = int(recent.table[Fact.START][:_FEWEST].argmin())
-        start_ns = recent.table.fact(Fact.START, row)
-        if self._beginnings.may_have_run_before(recent.runtime.id, recent.network, start_ns):
-            return None
-        return recent.table.fact(Fact.ID, row)
+        return recent.table.fact(Fact.ID, int(recent.table[Fact.START][:_FEWEST].argmin()))
 
     def _is_due(self, waiting: _Waiting, now: float) -> bool:
         waited = now - (now if waiting.since is None else waiting.since)
@@ -237,11 +232,24 @@ class LiveCauses:
             rivals = rivals_of([waiting.case for waiting, _ in members])
             for index, (waiting, due) in enumerate(members):
                 if due:
-                    explained.append(_explain(waiting, rivals, index))
+                    explained.append(self._explain(waiting, rivals, index))
                 else:
                     self._waiting.append(waiting)
         self._forget_those_that_left()
         return sorted(explained, key=lambda slow: (slow.start_ns + slow.duration_ns, slow.id))
+
+    def _explain(self, waiting: _Waiting, rivals: Rivals, index: int) -> SlowInference:
+        explainer = waiting.explainer
+        case = waiting.case
+        # The count that proves a first inference may have come while it waited.
+        if not self._beginnings.is_first(explainer.runtime.id, explainer.network, case.start_ns):
+            case = case._replace(is_first=False)
+        slow = explainer.explain(case, rivals, index)
+        if case.is_first and not slow.causes:  # nothing is known yet to compare it with
+            slow = replace(slow, causes={Cause.FIRST_RUN: 0})
+        if not len(waiting.layers):
+            return slow
+        return replace(slow, layers=explainer.layers(case, waiting.layers))
 
     def _forget_those_that_left(self) -> None:
         for runtime in [key for key, each in self._runtimes.items() if each.has_left]:
@@ -251,15 +259,6 @@ class LiveCauses:
             for network, recent in list(self._networks.items()):
                 if recent.runtime.id == runtime:
                     del self._networks[network]
-
-
-def _explain(waiting: _Waiting, rivals: Rivals, index: int) -> SlowInference:
-    slow = waiting.explainer.explain(waiting.case, rivals, index)
-    if waiting.case.is_first and not slow.causes:  # nothing is known yet to compare it with
-        slow = replace(slow, causes={Cause.FIRST_RUN: 0})
-    if not len(waiting.layers):
-        return slow
-    return replace(slow, layers=waiting.explainer.layers(waiting.case, waiting.layers))
 
 
 def _ids_for_layers(cases: list[Case], usual: Usual) -> Ints:
