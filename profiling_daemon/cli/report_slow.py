@@ -1,9 +1,9 @@
 """The part of a report that says why a network's slowest inferences were slow.
 
-    The slowest inference took 30 ms longer than usual: 100% of that was blocked.
-        At   Took  Excess  Why
-    12.3 s  35 ms   30 ms  blocked 30 ms
-                           +29 ms in fetch; tokens=128; the first after a pause
+The slowest inference took 30 ms longer than usual: 100% of that was blocked.
+    At   Took  Excess  Why
+12.3 s  35 ms   30 ms  blocked 30 ms
+                       +29 ms in fetch; tokens=128; the first after a pause
 """
 
 from collections.abc import Sequence

@@ -145,7 +145,8 @@ def _advice(report: Document, view: View, skipped: set[int]) -> list[str]:
         if id(network) not in skipped and not view.by
         for item in cause_text.shown(network, view.rows(_SLOW_ROWS))
     ]
-    return cause_text.advice_lines(listed)
+    lines = [f"  {line}" for line in cause_text.advice_lines(listed)]
+    return ["What usually helps", *lines] if lines else []
 
 
 def _grids(network: Document, view: View) -> list[Grid]:

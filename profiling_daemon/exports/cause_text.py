@@ -28,7 +28,7 @@ _ADVICE = {
     Cause.THROTTLED: "raise the limit, or use fewer threads.",
     Cause.GARBAGE_COLLECTION: "call gc.freeze() after loading; make fewer objects.",
     Cause.PAGE_FAULTS: "reuse buffers, and warm up with the largest input.",
-    Cause.BLOCKED: "look for a lock, I/O, or a busy Python thread holding the GIL.",
+    Cause.BLOCKED: "look for a lock, I/O, or a busy Python thread that holds the GIL.",
     Cause.WORK: "see what those layers do only now and then.",
     Cause.UNKNOWN: "`run --period 10ms` may tell more, and so may finer spans.",
 }
@@ -56,7 +56,8 @@ def cause_name(cause: str) -> str:
 
 def advice(cause: str) -> str:
     """A line on what usually helps."""
-    return f"{cause_name(cause)[0].upper()}{cause_name(cause)[1:]}: {_ADVICE[Cause(cause)]}"
+    name = cause_name(cause)
+    return f"{name[0].upper()}{name[1:]}: {_ADVICE[Cause(cause)]}"
 
 
 def note_text(note: str) -> str:
@@ -80,10 +81,22 @@ def tail_sentence(network: Document) -> str:
     if next(iter(tail["causes"])) == Cause.FIRST_RUN:
         return f"Nothing stands out but the first inference, which took {excess} longer than usual."
 
-    if tail["count"] == 1:
-        sentence = f"The slowest inference took {excess} longer than usual: "
-    else:
-        sentence = f"The slowest {_how_many(tail, count)} took {excess} longer than usual: "
+    has_first = any(item["cause"] == Cause.FIRST_RUN for item in network["slowest"])
+    subject = "Apart from the first, the slowest" if has_first else "The slowest"
+    sentence = (
+        f"{subject} {_how_many(tail, count)} took {excess} longer than usual: {_parts(tail)}."
+    )
+    if tail["larger_inputs"]:
+        more = " or more" if tail["at_least"] else ""
+        sentence += f" Another {tail['larger_inputs']:,}{more} took what such large inputs take."
+    elif tail["at_least"]:
+        sentence += " More than these may stand out."
+    return sentence
+
+
+def _parts(tail: Document) -> str:
+    if list(tail["causes"]) == [Cause.UNKNOWN]:
+        return "there is no evidence of why"
     parts: list[str] = []
     for cause, part_ns in _notable(tail["causes"]).items():
         verb = "" if parts else "of that was "
@@ -91,13 +104,12 @@ def tail_sentence(network: Document) -> str:
         if cause == Cause.CPU_WAIT:
             part += _mostly_while(tail["neighbours"])
         parts.append(part)
-    sentence += "; ".join(parts) + (" (estimated)." if tail["estimated"] else ".")
-    if tail["larger_inputs"]:
-        sentence += f" Another {tail['larger_inputs']:,} took only what their larger inputs take."
-    return sentence
+    return "; ".join(parts) + (" (estimated)" if tail["estimated"] else "")
 
 
 def _how_many(tail: Document, count: int) -> str:
+    if tail["count"] == 1:
+        return "inference"
     if count < _MANY or tail["at_least"]:
         return f"{tail['count']:,} of {count:,}"
     percent = 100 * tail["share"]
@@ -190,5 +202,6 @@ def shown(network: Document, top: int) -> list[Document]:
 
 
 def advice_lines(items: Iterable[Document]) -> list[str]:
-    """What usually helps, once for each main cause of some inferences."""
-    return [advice(cause) for cause in dict.fromkeys(item["cause"] for item in items)]
+    """What usually helps, once for each cause that `why` names for some inferences."""
+    causes = (cause for item in items for cause in (item["cause"], *_notable(item["causes"])))
+    return [advice(cause) for cause in dict.fromkeys(causes)]

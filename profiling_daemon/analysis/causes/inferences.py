@@ -132,7 +132,7 @@ class Tabulator:
                 columns[key][found.index - part.start] = found.values
         is_profiled = np.isin(batch.id[part], profiled)
         if _SHAPES in columns:  # an adapter's inference, which is itself a model's run
-            is_profiled |= batch.has_children[part]
+            is_profiled |= batch.has_children[part] & columns[_SHAPES].astype(np.bool_)
         columns[Fact.PROFILED] = np.where(is_profiled, 1, NONE)
         table = Inferences(columns).rows(np.argsort(batch.turn[part], kind="stable"))
         table.columns[Fact.IDLE] = self._idle_times(table)

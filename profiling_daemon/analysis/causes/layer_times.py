@@ -19,7 +19,7 @@ from profiling_daemon.analysis.causes.explanation import LayerExcess
 from profiling_daemon.analysis.causes.inferences import Fact, Inferences, Mask
 from profiling_daemon.analysis.model import NONE, Executions, Ints, Kind, Layer, Network
 
-_MAX_WAITING = 1 << 17  # a parent that was lost is awaited for ever
+_MAX_WAITING = 1 << 16  # a parent that was lost is awaited for ever
 _MAX_LISTED = 12
 _NOTABLE_PART = 0.02  # of an inference's excess
 _SESSION = "InferenceSession"  # the type of a run of ONNX Runtime inside a program's span
@@ -38,6 +38,10 @@ class LayerTimes:
     def __len__(self) -> int:
         return len(self.owner)
 
+    @property
+    def profiled_owners(self) -> Ints:
+        return self.owner[self.is_profiled]
+
     def rows(self, which: Ints | Mask | slice) -> "LayerTimes":
         return LayerTimes(*(column[which] for column in self._columns()))
 
@@ -47,15 +51,19 @@ class LayerTimes:
         return cls(*map(np.concatenate, columns))
 
     def of(self, inferences: Ints) -> "LayerTimes":
-        """Those of some inferences, in order of inference, with each layer's runs added up."""
-        found = self.rows(np.isin(self.owner, inferences))
-        if not len(found):
-            return found
-        found = found.rows(np.lexsort([found.key, found.owner]))
-        differs = (np.diff(found.owner) != 0) | (np.diff(found.key) != 0)
+        """Those of some inferences, summed."""
+        return self.rows(np.isin(self.owner, inferences)).summed()
+
+    def summed(self) -> "LayerTimes":
+        """One row for all the runs of a layer under one owner, in order of owner."""
+        if not len(self):
+            return self
+        ordered = self.rows(np.lexsort([self.key, self.owner]))
+        differs = (np.diff(ordered.owner) != 0) | (np.diff(ordered.key) != 0)
         firsts = np.flatnonzero(np.append(True, differs))
-        summed = found.rows(firsts)
-        summed.own[:] = np.add.reduceat(found.own, firsts)
+        summed = ordered.rows(firsts)
+        summed.own[:] = np.add.reduceat(ordered.own, firsts)
+        summed.is_profiled[:] = np.logical_or.reduceat(ordered.is_profiled, firsts)
         return summed
 
     def _columns(self) -> tuple[NDArray[Any], ...]:
@@ -89,7 +97,9 @@ class LayerGatherer:
         tops = top[np.where(is_here, rows, 0)]
         waits = ~is_here | is_layer[tops]
         layers.owner[is_here] = np.where(is_layer, batch.parent, batch.id)[tops[is_here]]
-        self._waiting = layers.rows(np.flatnonzero(waits & (layers.owner != NONE))[-_MAX_WAITING:])
+        self._waiting = layers.rows(waits & (layers.owner != NONE))
+        if len(self._waiting) > 2 * _MAX_WAITING:
+            self._waiting = self._waiting.summed().rows(slice(-_MAX_WAITING, None))
 
         finished = np.flatnonzero(~waits)
         finished = finished[np.argsort(subject_of[tops[finished]], kind="stable")]

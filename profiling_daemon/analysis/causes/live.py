@@ -154,8 +154,7 @@ class LiveCauses:
             recent = self._networks.pop(subject, None)
             tabulator = recent.tabulator if recent else Tabulator()
             layers = layers_of.get(subject, NO_LAYERS)
-            profiled = layers.owner[layers.is_profiled]
-            table = tabulator.table(batch, part, values_of.get(subject, []), profiled)
+            table = tabulator.table(batch, part, values_of.get(subject, []), layers.profiled_owners)
             if recent:
                 recent.table = Inferences.joined([recent.table, table])
             else:

@@ -197,8 +197,9 @@ def _name_of(counter: Counter) -> str | None:
         return "wait"
     if is_throttled_time(counter):
         return "throttled"
-    is_of_process = counter.runtime and counter.category == f"{counter.runtime.name}_process"
-    return "cpu" if is_of_process and counter.name == "CPU time" else None
+    if counter.name == "CPU time" and counter.runtime:
+        return "cpu" if counter.category == f"{counter.runtime.name}_process" else None
+    return None
 
 
 def _add_shortage(shortages: list[Shortage], shortage: Shortage) -> None:

@@ -7,9 +7,11 @@ What is usual is known only at the end, so some inferences are kept until then:
     a sample, and a few of each size         to say what is usual
 
 Each group is the top of a fixed order, and the sample's order is a hash. So the same ones are left
-however often the rest are dropped, and wherever batches end.
+however often the rest are dropped, and wherever batches end. Of a network with very many layers,
+only the first few of each group keep theirs.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -30,12 +32,13 @@ from profiling_daemon.analysis.causes.layer_times import NO_LAYERS, LayerGathere
 from profiling_daemon.analysis.causes.surroundings import Machine
 from profiling_daemon.analysis.causes.tail import Tail, in_turns
 from profiling_daemon.analysis.causes.usual import Usual, least_excess
-from profiling_daemon.analysis.model import NONE, Executions, Finding, Ints, Network
+from profiling_daemon.analysis.model import NONE, Executions, Finding, Ints, Layer, Network
 from protocol.extension import RuntimeInfo
 
-_SLOWEST = 500
-_SAMPLED = 500
+_GROUP = 500  # inferences, of the slowest and of the sample
 _OF_EACH_SIZE = 16
+_LAYERS_OF_GROUP = 1 << 18
+_FEWEST_WITH_LAYERS = 5
 _LISTED = 100
 # So much may gather before the rest is dropped again.
 _SPARE_INFERENCES = 1 << 13
@@ -53,9 +56,11 @@ class Latency(NamedTuple):
 
 
 class _Choice(NamedTuple):
-    slowest: Mask
-    sample: Mask
-    varied: Mask  # the sample, and a few of each size
+    """Each inference's place in each group. It is a member if that is below `_GROUP`."""
+
+    slowest: Ints
+    sample: Ints
+    varied: Ints  # the sample, and a few of each size
 
 
 class _Kept:
@@ -63,6 +68,7 @@ class _Kept:
 
     def __init__(self) -> None:
         self.tabulator = Tabulator()
+        self.known_layers: set[Layer] = set()
         self._tables: list[Inferences] = []
         self._layers: list[LayerTimes] = []
         self._new_inferences = 0
@@ -93,14 +99,19 @@ class _Kept:
         table = Inferences.joined(self._tables)
         table = table.rows(np.argsort(_scrambled(table[Fact.ID]), kind="stable"))
         choice = _choose(table)
-        keep = choice.slowest | choice.varied | (table[Fact.ID] == self.first_id)
+        places = np.minimum(choice.slowest, choice.varied)
+        places[table[Fact.ID] == self.first_id] = 0
+        with_layers = max(_LAYERS_OF_GROUP // (len(self.known_layers) + 1), _FEWEST_WITH_LAYERS)
+        table[Fact.BETWEEN_LAYERS][places >= with_layers] = NONE
+        keep = places < _GROUP
         table = table.rows(keep)
-        layers = LayerTimes.joined(self._layers).of(table[Fact.ID])
+        layered_ids = table[Fact.ID][table[Fact.BETWEEN_LAYERS] != NONE]
+        layers = LayerTimes.joined(self._layers).of(layered_ids)
         self._tables = [table]
         self._layers = [layers]
         self._new_inferences = 0
         self._new_layers = 0
-        return table, layers, _Choice(*(mask[keep] for mask in choice))
+        return table, layers, _Choice(*(group[keep] for group in choice))
 
 
 def _scrambled(ids: Ints) -> Ints:
@@ -115,14 +126,13 @@ def _choose(table: Inferences) -> _Choice:
     """Chooses from a table that is in the sample's order."""
     as_sampled = np.arange(len(table))
     by_duration = np.argsort(-table[Fact.DURATION], kind="stable")
-    slowest = np.zeros(len(table), np.bool_)
-    slowest[by_duration[:_SLOWEST]] = True
-    sample = as_sampled < _SAMPLED
-    varied = sample.copy()
+    slowest = np.empty_like(as_sampled)
+    slowest[by_duration] = as_sampled
+    varied = as_sampled
     for sizes in _size_classes(table):
-        slowest[_first_of_each(sizes, by_duration)] = True
-        varied[_first_of_each(sizes, as_sampled)] = True
-    return _Choice(slowest, sample, varied)
+        slowest = np.minimum(slowest, _places_by_class(sizes, by_duration))
+        varied = np.minimum(varied, _places_by_class(sizes, as_sampled))
+    return _Choice(slowest, as_sampled, varied)
 
 
 def _size_classes(table: Inferences) -> Iterator[Ints]:
@@ -132,11 +142,14 @@ def _size_classes(table: Inferences) -> Iterator[Ints]:
         yield (2 * np.log2(table[key].clip(min=0) + 1.0)).astype(np.int16)
 
 
-def _first_of_each(classes: Ints, order: Ints) -> Ints:
+def _places_by_class(classes: Ints, order: Ints) -> Ints:
+    """Places that bring the first few of each class into a group."""
     rows = order[np.argsort(classes[order], kind="stable")]
     sorted_classes = classes[rows]
     ranks = np.arange(len(rows)) - sorted_classes.searchsorted(sorted_classes)
-    return rows[ranks < _OF_EACH_SIZE]
+    places = np.empty_like(rows)
+    places[rows] = ranks * _GROUP // _OF_EACH_SIZE
+    return places
 
 
 class _Found(NamedTuple):
@@ -152,7 +165,7 @@ class CaptureCauses:
     def __init__(self) -> None:
         self._machine = Machine()
         self._gatherers: dict[int, LayerGatherer] = {}  # by runtime
-        self._kept: dict[Network, _Kept] = {}
+        self._kept: defaultdict[Network, _Kept] = defaultdict(_Kept)
 
     def add(self, finding: Finding) -> None:
         if isinstance(finding, Executions):
@@ -187,13 +200,13 @@ class CaptureCauses:
         layers_of = self._gatherers.setdefault(batch.runtime.id, LayerGatherer()).add(batch)
         values_of = columns_by_network(batch)
         for subject, part in batch.groups():
-            if isinstance(subject, Network):
-                if subject not in self._kept:
-                    self._kept[subject] = _Kept()
+            if isinstance(subject, Layer):
+                self._kept[subject.network].known_layers.add(subject)
+            elif isinstance(subject, Network):
                 kept = self._kept[subject]
                 layers = layers_of.get(subject, NO_LAYERS)
-                profiled = layers.owner[layers.is_profiled]
-                table = kept.tabulator.table(batch, part, values_of.get(subject, []), profiled)
+                values = values_of.get(subject, [])
+                table = kept.tabulator.table(batch, part, values, layers.profiled_owners)
                 kept.add(table, layers)
 
     def _find(self, runtime: RuntimeInfo, network: Network, latency: Latency) -> _Found | None:
@@ -204,11 +217,11 @@ class CaptureCauses:
             return None
         first_id = kept.first_id if latency.first_is_cold else None
         is_first = table[Fact.ID] == first_id
-        sample = table.rows(choice.sample & ~is_first)
-        usual = Usual(sample, table.rows(choice.varied & ~is_first), latency.median_ns)
+        sample = table.rows((choice.sample < _GROUP) & ~is_first)
+        varied = table.rows((choice.varied < _GROUP) & ~is_first)
+        usual = Usual(sample, varied, latency.median_ns)
         explainer = Explainer(runtime, network, usual, self._machine.of(runtime.id))
-        cases = explainer.standing_out(table.rows(choice.slowest | is_first), first_id)
-        is_cut = latency.inferences > _SLOWEST and (
-            int((durations >= usual.overall.limit_ns).sum()) >= _SLOWEST
-        )
+        cases = explainer.standing_out(table.rows((choice.slowest < _GROUP) | is_first), first_id)
+        outstanding = int((durations >= usual.overall.limit_ns).sum())
+        is_cut = latency.inferences > _GROUP and outstanding >= _GROUP
         return _Found(explainer, cases, layers, is_cut) if cases else None
