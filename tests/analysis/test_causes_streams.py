@@ -12,7 +12,8 @@ import profiling_daemon
 from profiling_daemon.analysis.causes import history, layer_times, whole
 from profiling_daemon.analysis.causes.live import LiveCauses, Threshold
 from profiling_daemon.analysis.model import Culprit, Loss, Note, RuntimeEnd, Topic
-from profiling_daemon.analysis.reading import PipeReader, read_file
+from profiling_daemon.analysis.pipe.reader import PipeReader
+from profiling_daemon.analysis.reading import read_file
 from profiling_daemon.analysis.report import document, slow_inferences
 from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.client.events import Sample
@@ -227,7 +228,7 @@ with profiling_daemon.Runtime() as runtime:
     while True:
         with runtime.span("net"):
             time.sleep(0.002)
-        print(runtime.timeline_enabled, flush=True)
+        print(runtime.recording, flush=True)
 """
 
 

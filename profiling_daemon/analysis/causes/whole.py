@@ -19,7 +19,6 @@ from typing import NamedTuple
 import numpy as np
 
 from profiling_daemon.analysis.causes.explain import Case, Explainer, rivals_of
-from profiling_daemon.analysis.causes.explanation import SlowInference
 from profiling_daemon.analysis.causes.inferences import (
     Fact,
     Inferences,
@@ -29,7 +28,7 @@ from profiling_daemon.analysis.causes.inferences import (
     columns_by_network,
 )
 from profiling_daemon.analysis.causes.layer_times import NO_LAYERS, LayerGatherer, LayerTimes
-from profiling_daemon.analysis.causes.surroundings import Machine
+from profiling_daemon.analysis.causes.surroundings import Machine, Rivals
 from profiling_daemon.analysis.causes.tail import Tail, in_turns
 from profiling_daemon.analysis.causes.usual import Usual, least_excess
 from profiling_daemon.analysis.model import NONE, Executions, Finding, Ints, Layer, Network
@@ -159,6 +158,19 @@ class _Found(NamedTuple):
     is_cut: bool
 
 
+def _tail(found: _Found, rivals: Rivals, first_rival: int, inferences: int) -> Tail:
+    explainer = found.explainer
+    slow = [
+        explainer.explain(case, rivals, first_rival + index)
+        for index, case in enumerate(found.cases)
+    ]
+    ranked = sorted(range(len(slow)), key=lambda at: (-slow[at].duration_ns, slow[at].start_ns))
+    listed = in_turns(ranked, _LISTED, lambda at: slow[at].cause)
+    for at in listed:
+        slow[at] = replace(slow[at], layers=explainer.layers(found.cases[at], found.layers))
+    return Tail([slow[at] for at in ranked], [slow[at] for at in listed], inferences, found.is_cut)
+
+
 class CaptureCauses:
     """Give it every finding, and then ask for each runtime's `tails`."""
 
@@ -181,19 +193,10 @@ class CaptureCauses:
         rivals = rivals_of([case for each in found if each for case in each.cases])
         tails = {}
         first_rival = 0
-        for explainer, cases, layers, is_cut in filter(None, found):
-            explained = [
-                (explainer.explain(case, rivals, first_rival + index), case)
-                for index, case in enumerate(cases)
-            ]
-            first_rival += len(cases)
-            explained.sort(key=lambda pair: (-pair[0].duration_ns, pair[0].start_ns))
-            listed: list[SlowInference] = [
-                replace(slow, layers=explainer.layers(case, layers))
-                for slow, case in in_turns(explained, _LISTED, lambda pair: pair[0].cause)
-            ]
-            count = latencies[explainer.network].inferences
-            tails[explainer.network] = Tail([slow for slow, _ in explained], listed, count, is_cut)
+        for each in filter(None, found):
+            network = each.explainer.network
+            tails[network] = _tail(each, rivals, first_rival, latencies[network].inferences)
+            first_rival += len(each.cases)
         return tails
 
     def _add_executions(self, batch: Executions) -> None:
