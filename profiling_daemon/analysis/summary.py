@@ -35,6 +35,7 @@ from profiling_daemon.analysis.model import (
     RuntimeEnd,
     Selected,
     Subject,
+    is_collection,
 )
 from profiling_daemon.analysis.shape_groups import INPUT_SHAPES, ShapeGroups
 from profiling_daemon.analysis.statistics import Distribution, Series, exact_sums
@@ -226,6 +227,7 @@ class Summary:
             self._explain(causes)
         if self.selected:
             self._narrow(self.selected)
+        self._drop_collections()
         self._sort()
 
     def _add(self, finding: Finding) -> None:
@@ -393,6 +395,12 @@ class Summary:
         self.end_ns = selected.end_ns
         for counter, summary in self.counters.items():
             summary.earlier += selected.counted_before.get(counter, 0)
+
+    def _drop_collections(self) -> None:
+        """Only the longer garbage collections are sent, so their figures would mislead."""
+        for runtime in self.runtimes.values():
+            for entity in [entity for entity in runtime.entities if is_collection(entity)]:
+                del runtime.entities[entity]
 
     def _sort(self) -> None:
         """Gives networks and losses an order that batches do not affect."""

@@ -30,7 +30,7 @@ _ADVICE = {
     Cause.PAGE_FAULTS: "reuse buffers, and warm up with the largest input.",
     Cause.BLOCKED: "look for a lock, I/O, or a busy Python thread that holds the GIL.",
     Cause.WORK: "see what those layers do only now and then.",
-    Cause.UNKNOWN: "`run --period 10ms` may tell more, and so may finer spans.",
+    Cause.UNKNOWN: "start from the layers named, or add finer spans.",
 }
 _NOTES = {
     Circumstance.AFTER_PAUSE: "the first after a pause",

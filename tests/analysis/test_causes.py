@@ -8,6 +8,7 @@ from profiling_daemon.analysis.causes.live import Threshold
 from profiling_daemon.analysis.model import Outage
 from profiling_daemon.client.events import Counter, Sample
 from profiling_daemon.exports.cause_text import headline, shown, tail_sentence
+from protocol.extension import Neighbour, Shortage
 from protocol.vocabulary import Evidence
 from tests.analysis.spikes import APP, MS, PERIOD_NS, START_NS, Run, in_ms, thread
 
@@ -56,6 +57,23 @@ def test_a_threads_readings_divide_the_excess(evidence, causes):
 
 def test_a_usual_inference_needs_no_readings():
     assert in_ms(one_spike(35, thread(wait=30), None)) == {"cpu_wait": 25, "unknown": 5}
+
+
+def test_a_few_usual_ones_with_readings_stand_for_all():
+    run = Run()
+    run.repeat(5, 5, thread())
+    run.repeat(50, 5)
+    run.infer(12, thread(wait=7))
+    assert [in_ms(item) for item in run.report()["slowest"]] == [{"cpu_wait": 7}]
+
+
+def test_a_neighbour_that_used_little_is_not_named():
+    run = Run()
+    run.repeat(50, 5, thread())
+    start = run.infer(35, thread(wait=30))
+    run.others.append(Shortage(APP.id, start, run.now, (Neighbour("cron", 7, 2 * MS),)))
+    [item] = run.report()["slowest"]
+    assert (item["cause"], item["neighbours"]) == ("cpu_wait", [])
 
 
 def test_a_wait_names_its_neighbour():
@@ -128,6 +146,11 @@ def test_a_task_is_not_charged_with_its_threads_time():
     assert (in_ms(item), item["notes"]) == ({"unknown": 30}, ["shared_thread"])
     collected = one_spike(35, thread(cpu=35, gc=25, own_gc=25, shared=1), thread())
     assert in_ms(collected) == {"garbage_collection": 25, "unknown": 5}
+
+
+def test_a_task_is_blocked_while_its_whole_thread_sleeps():
+    item = one_spike(45, thread(cpu=15, slept=1, shared=1), thread(shared=1))
+    assert in_ms(item) == {"blocked": 25, "unknown": 15}
 
 
 times = st.integers(0, 200 * MS)

@@ -18,6 +18,7 @@ from profiling_daemon.analysis.report import document, slow_inferences
 from profiling_daemon.analysis.summary import Summary
 from profiling_daemon.client.events import Sample
 from protocol.extension import WAIT_FOR_A_CORE, Clock
+from protocol.vocabulary import COLLECTION
 from tests.analysis.spikes import APP, MS, START_NS, Run, counter, in_ms, thread
 from tests.processes import cli
 from tests.reports import networks, record, stop
@@ -142,11 +143,19 @@ def test_memory_does_not_grow_with_the_stream(kind):
 def test_a_long_history_of_a_counter_keeps_its_total_and_its_peaks(monkeypatch):
     monkeypatch.setattr(history, "_MAX_SAMPLES", 64)
     counted = history.History(0)
-    for time in range(1, 5001):
-        counted.add(time, 900 if time == 77 else 1)
-    assert counted.window(76, 77) == (76, 77, 900)
-    assert counted.window(0, 5000).total == 5899
-    assert counted.window(100, 101).length_ns > 1
+    for second in range(1, 5001):
+        counted.add(second * 1000 * MS, 900 if second == 77 else 1)
+    assert counted.window(75_500 * MS, 77_500 * MS) == (76_000 * MS, 77_000 * MS, 900)
+    assert counted.window(0, 5_000_000 * MS).total == 5899
+    assert counted.window(100_000 * MS, 100_500 * MS) is None
+
+
+def test_collections_are_no_backend_events():
+    script = script_with_a_spike()
+    script.entity(COLLECTION, START_NS, START_NS + MS)
+    script.entity("DMA", START_NS, START_NS + MS)
+    [runtime] = document(Summary(PipeReader().read(events_of(script.file()))))["runtimes"]
+    assert [entity["name"] for entity in runtime["entities"]] == ["DMA"]
 
 
 def test_a_live_explanation_waits_for_its_counters_but_not_for_ever():
@@ -183,7 +192,7 @@ ARMNN = replace(ACTIVATED, software="Armnn 22.0")
 
 
 def counted(count, after_ms):
-    return Sample(counter("net", "app_42_inferences"), START_NS + after_ms * MS, count, None)
+    return Sample(counter("net", "app_42_network_inferences"), START_NS + after_ms * MS, count, None)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from profiling_daemon.cli.report import read
 from profiling_daemon.cli.report_view import View, show
 from profiling_daemon.cli.shorten import shortened
 from protocol.extension import Clock, RuntimeInfo, RuntimeLeft
+from tests.analysis.spikes import Run, thread
 from tests.recorded import RECORDINGS
 from tests.reports import networks, report_of
 from tests.scripts import Script, Span
@@ -172,3 +173,21 @@ def test_shortened_names_fit_and_differ(middles, width):
     forms = {short.get(name, name) for name in names}
     assert len(forms) == len(names)
     assert all(cell_len(form) <= width for form in forms)
+
+
+def test_slow_inferences_are_listed_with_causes_layers_and_advice(shown):
+    run = Run()
+    run.repeat(200, 5, thread(), {"conv": 4})
+    for number in range(5):
+        hostile = ("\x1b[2J[red]ffmpeg" + "層" * 40, 812)
+        run.infer(40 + number, thread(wait=35 + number), {"conv": 39 + number}, beside=hostile, id=f"a\n{number}")
+    run.infer(35.05, thread(slept=1), {"conv": 4})
+    lines = shown(run.findings())
+    assert "\x1b" not in "".join(lines)
+    assert len(lines) < 36
+    assert row(lines, "At") == ["At", "Took", "Excess", "Why"]
+    assert row(lines, "1.425 s") == ["1.425 s", "35 ms", "30 ms", "blocked 30 ms"]
+    assert row(lines, "+39 ms") == [r"+39 ms in conv; id=a\n4"]
+    advice = lines[lines.index("What usually helps") + 1 :]
+    assert [line.split(":")[0].strip() for line in advice[:3]] == ["Waiting for a core", "Blocked", ""]
+    assert sum(" in conv" in line for line in shown(run.findings(), top=0)) == 5

@@ -19,12 +19,13 @@ from profiling_daemon.analysis.causes.reasoning import Counters, Division, divid
 from profiling_daemon.analysis.causes.surroundings import Rivals, Surroundings, UsualRates
 from profiling_daemon.analysis.causes.usual import Peers, Usual, least_excess
 from profiling_daemon.analysis.model import NONE, Network
-from protocol.extension import RuntimeInfo
+from protocol.extension import Neighbour, RuntimeInfo
 from protocol.vocabulary import Evidence
 
 _LEAST_PAUSE_NS = 250_000_000
 _PAUSE_FACTOR = 10  # times the usual time between inferences
 _NOTABLE_PART = 0.1  # of the excess; a smaller one names no neighbour
+_NEIGHBOURS_PART = 0.25  # of a wait; if they used less, it mostly waited for its own threads
 _NOISE_PART = 0.01  # of the excess; a smaller one is no finding
 
 
@@ -101,9 +102,6 @@ class Explainer:
         parts.pop(Cause.UNKNOWN, None)
         causes = largest_first({**parts, Cause.UNKNOWN: excess_ns - sum(parts.values())})
 
-        waited_ns = causes.get(Cause.CPU_WAIT, 0)
-        is_crowded = waited_ns > max(_NOTABLE_PART * excess_ns, causes.get(Cause.THROTTLED, 0))
-        span = (case.start_ns, case.end_ns)
         attribute = case.peers.attribute if Cause.INPUT in causes else None
         return SlowInference(
             self.runtime,
@@ -119,7 +117,7 @@ class Explainer:
             input=attribute.name if attribute else None,
             is_usual_for_input=attribute is not None and case.is_usual_for_peers,
             notes=self._notes(case),
-            neighbours=self.surroundings.neighbours(*span) if is_crowded else (),
+            neighbours=self._neighbours(case, causes),
         )
 
     def layers(self, case: Case, times: LayerTimes) -> tuple[LayerExcess, ...]:
@@ -175,6 +173,15 @@ class Explainer:
         division.fit(excess_ns - input_ns)
         division.give(Cause.INPUT, input_ns, is_estimated=peers.is_trend)
         return division
+
+    def _neighbours(self, case: Case, causes: dict[Cause, int]) -> tuple[Neighbour, ...]:
+        """The processes that ran meanwhile, if they used enough to have made it wait."""
+        waited_ns = causes.get(Cause.CPU_WAIT, 0)
+        if waited_ns <= max(_NOTABLE_PART * sum(causes.values()), causes.get(Cause.THROTTLED, 0)):
+            return ()
+        neighbours = self.surroundings.neighbours(case.start_ns, case.end_ns)
+        used_ns = sum(neighbour.cpu_ns for neighbour in neighbours)
+        return neighbours if used_ns >= _NEIGHBOURS_PART * waited_ns else ()
 
     def _may_hide_work(self, case: Case) -> bool:
         """Whether extra CPU time may be the profiler's, or that of an input whose size was lost."""

@@ -1,7 +1,7 @@
 """A counter's samples over any length of time, in bounded memory.
 
-When there are too many, neighbours are added together. The newest and the largest are spared, since
-those are the ones that a slow inference will ask about.
+When there are too many, they are added together in equal lengths of time. The newest and the
+largest are spared, since those are the ones that a slow inference will ask about.
 """
 
 import array
@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from profiling_daemon.analysis.model import Ints
 
 _MAX_SAMPLES = 1 << 15
-_JOINED = 8  # samples that become one
+_COARSEST_NS = 2 * 10**9  # a longer sample says nothing of a time that is a small part of it
+_SMALL_PART = 0.1
 
 
 class Window(NamedTuple):
@@ -54,13 +55,19 @@ class History:
             self._coarsen()
 
     def window(self, start_ns: int, end_ns: int) -> Window | None:
-        """The samples around a time, or None if they do not reach its end."""
+        """The samples around a time, or None if they do not reach its end or are too coarse."""
         if not self._times[0] < end_ns <= self.end_ns:
             return None
         times, amounts = self._arrays()
         past = int(times.searchsorted(end_ns))
         first = int(times.searchsorted(start_ns, side="right")) - 1
         first = min(max(first, 0), past - 1)
+        if amounts[first:past].any():  # a sample of nothing is exact, however long it is
+            longest_ns = max(_COARSEST_NS, (end_ns - start_ns) / _SMALL_PART)
+            first += int(times[first + 1] - times[first] > longest_ns)
+            past -= int(times[past] - times[past - 1] > longest_ns)
+        if first >= past:
+            return None
         return Window(int(times[first]), int(times[past]), float(amounts[first:past].sum()))
 
     def usual_rate(self, moments: Ints) -> float:
@@ -81,7 +88,8 @@ class History:
         is_spared[np.argsort(amounts / np.diff(times), kind="stable")[-_MAX_SAMPLES // 8 :]] = True
         is_spared[-_MAX_SAMPLES // 4 :] = True
         begins = is_spared | np.append(True, is_spared[:-1])
-        begins[::_JOINED] = True
+        length_ns = (times[-1] - times[0]) // (_MAX_SAMPLES // 4) + 1
+        begins[1:] |= np.diff((times[:-1] - times[0]) // length_ns) > 0
         firsts = np.flatnonzero(begins)
         self._amounts = array.array("d", np.add.reduceat(amounts, firsts).tobytes())
         self._times = array.array("q", np.append(times[firsts], times[-1]).tobytes())

@@ -33,7 +33,7 @@ _FEWEST = 8  # inferences that can say what is usual
 _STEP = 64
 _RECENT = 512
 _PATIENCE_SECONDS = 1.5
-_SHORTAGE_DELAY_SECONDS = 0.15  # the daemon names neighbours at a pace of its own
+_SHORTAGE_DELAY_SECONDS = 0.3  # the daemon names neighbours at a pace of its own
 _MAX_NETWORKS = 256
 _MAX_WAITING = 4096
 

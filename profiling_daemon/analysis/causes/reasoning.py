@@ -13,7 +13,8 @@ Say that it took 35 ms and not 5, with the usual CPU time, and another thread co
 The rest is 30 ms. The collection claims 28, and 2 are `blocked`.
 
 Without readings of its own thread, all the time is in one pool. Only collections and the process's
-sampled counters claim from that, and what is left is `unknown`.
+sampled counters claim from that, and what is left is `unknown`. The same goes for a task that
+shares its thread, except that it was surely `blocked` while the whole thread slept.
 """
 
 from collections.abc import Mapping
@@ -43,6 +44,12 @@ class Readings:
     def has_own_thread(self) -> bool:
         """Whether its thread's readings are known, and are its own."""
         return Evidence.CPU in self.evidence and not self.is_shared
+
+    @property
+    def rest_ns(self) -> int:
+        """The least time in which its thread neither ran nor was known to wait for a core."""
+        busy_ns = self.evidence[Evidence.CPU] + self.evidence.get(Evidence.CPU_WAIT, 0)
+        return self.duration_ns - busy_ns
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +137,10 @@ def _divide_by_process(
     if not counters.may_be_throttled:
         division.give(Cause.CPU_WAIT, time.take(waited_ns - throttled_ns), is_estimated=True)
 
+    if Evidence.CPU in slow.evidence and _cause_of_rest(slow) is Cause.BLOCKED:
+        claimed_ns = sum(division.parts.values())
+        division.give(Cause.BLOCKED, time.take(slow.rest_ns - usual.duration_ns - claimed_ns))
+
 
 def _divide_by_thread(
     division: Division, slow: Readings, usual: Readings, counters: Counters
@@ -175,7 +186,6 @@ def _pools(slow: Readings, usual: Readings) -> tuple[_Pool, _Pool, _Pool]:
     """The extra CPU time, wait and rest. Each is the least that the readings allow."""
     cpu_ns = slow.evidence[Evidence.CPU]
     wait_ns = slow.evidence.get(Evidence.CPU_WAIT, 0)
-    rest_ns = slow.duration_ns - cpu_ns - wait_ns
     if usual.has_own_thread:
         usual_cpu_ns = min(usual.evidence[Evidence.CPU], usual.duration_ns)
         usual_wait_ns = min(usual.evidence.get(Evidence.CPU_WAIT, 0), usual.duration_ns)
@@ -187,7 +197,7 @@ def _pools(slow: Readings, usual: Readings) -> tuple[_Pool, _Pool, _Pool]:
     return (
         _Pool(cpu_ns - slack_ns - usual_cpu_ns),
         _Pool(wait_ns - slack_ns - usual_wait_ns),
-        _Pool(rest_ns - usual_rest_ns),
+        _Pool(slow.rest_ns - usual_rest_ns),
     )
 
 

@@ -1,6 +1,6 @@
 """What went on around a runtime's inferences: its process's counters, its neighbours, its losses.
 
-A sample may cover 100 ms and twenty inferences, so what it says of one of them is an estimate. Only
+A sample may cover several inferences, so what it says of one of them is an estimate. Only
 what it counted beyond the usual rate is evidence of a spike, and the slow inferences that it
 overlaps must share that.
 """
@@ -31,8 +31,6 @@ from protocol.extension import Neighbour, Shortage
 _MAX_SHORTAGES = 1 << 14
 _MAX_OUTAGES = 1 << 14
 _MAX_CORES = 256
-_COARSEST_NS = 2 * 10**9  # longer samples say nothing of an inference that is a small part of them
-_SMALL_PART = 0.1
 _DROPPED_FREQUENCY = 0.8  # of the usual
 
 
@@ -110,10 +108,7 @@ class Surroundings:
         return fastest < _DROPPED_FREQUENCY * max(usual.frequencies.values(), default=0)
 
     def _window(self, name: str, span: Stretch) -> Window | None:
-        window = self.histories[name].window(*span) if name in self.histories else None
-        if window and window.length_ns > max(_COARSEST_NS, (span[1] - span[0]) / _SMALL_PART):
-            return None
-        return window
+        return self.histories[name].window(*span) if name in self.histories else None
 
 
 def _overlapping(shortages: list[Shortage], start_ns: int, end_ns: int) -> Iterable[Shortage]:

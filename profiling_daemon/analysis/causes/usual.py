@@ -60,17 +60,19 @@ class Peers:
 
     @functools.cached_property
     def readings(self) -> Readings:
-        """The median of each kind of evidence that most of them have."""
-        is_alone = self.table[Evidence.SHARED] != 1
+        """The median of each kind of evidence. A producer may have read it on only a few."""
+        durations = self.table[Fact.DURATION]
+        is_ordinary = durations <= _SIMILAR * median(durations)
+        is_alone = is_ordinary & (self.table[Evidence.SHARED] != 1)
         evidence = {}
         for kind in Evidence:
-            values = self.table[kind] if kind in _OF_ANY_THREAD else self.table[kind][is_alone]
+            values = self.table[kind][is_ordinary if kind in _OF_ANY_THREAD else is_alone]
             known = values[values != NONE]
-            if 2 * len(known) > len(self.table):
+            if len(known) >= min(_ENOUGH_PEERS, is_ordinary.sum()):
                 evidence[kind] = median(known)
         if self.is_trend and Evidence.CPU in evidence:
             # The time that the line adds is computing, as far as theirs is.
-            theirs_ns = max(median(self.table[Fact.DURATION]), 1)
+            theirs_ns = max(median(durations), 1)
             evidence[Evidence.CPU] = evidence[Evidence.CPU] * self.expected_ns // theirs_ns
         return Readings(self.expected_ns, evidence)
 

@@ -23,7 +23,6 @@ from profiling_daemon.analysis.causes.inferences import (
     Fact,
     Inferences,
     Key,
-    Mask,
     Tabulator,
     columns_by_network,
 )
