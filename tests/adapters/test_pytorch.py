@@ -17,6 +17,7 @@ from tests.reports import networks, record, stop
 from tests.waiting import TIMEOUT, wait_until
 
 PROGRAMS = Path(__file__).parent / "pytorch_programs"
+PYTHON = os.environ.get("PYTORCH_PYTHON", sys.executable)  # with the library, and another version of PyTorch
 
 pytestmark = pytest.mark.xdist_group("pytorch")
 
@@ -41,7 +42,7 @@ def recording():
 
             def run(name):
                 recorder = record(processes)
-                program = processes.start([sys.executable, PROGRAMS / name], cwd=tempfile.mkdtemp(dir=home))
+                program = processes.start([PYTHON, PROGRAMS / name], cwd=tempfile.mkdtemp(dir=home))
                 assert program.wait(12 * TIMEOUT) == 0, program.err()
                 return {**stop(recorder), "out": program.out(), "path": recorder.path}
 
@@ -172,7 +173,10 @@ INFERENCES_OF_USES = {
 
 def test_tracing_and_recomputing_are_no_inferences(uses):
     assert notes(uses) == []
-    assert inference_counts(uses) == {name: 2 * count for name, count in INFERENCES_OF_USES.items()}
+    expected = dict(INFERENCES_OF_USES)
+    if '"version": "2.7.' in uses["out"]:  # its strict export gives no sign of itself
+        expected["Exported"] = 1
+    assert inference_counts(uses) == {name: 2 * count for name, count in expected.items()}
     forks = [{"runtimes": [runtime]} for runtime in uses["runtimes"]]
     adapted = [fork for fork in forks if "Plain" in networks_by_name(fork)]  # the rest are loaders' workers
     assert len(adapted) == 2
@@ -200,6 +204,7 @@ class Waiting(nn.Module):
             time.sleep(0.01)
         return self.fc(x)
 
+del torch._C._dynamo.eval_frame.get_eval_frame_callback  # in 2.7 it crashes a process that calls it often
 original = nn.Module.__call__
 x = torch.ones(4)
 with Runtime(adapters=True) as runtime:
@@ -224,7 +229,7 @@ with Runtime(adapters=True) as runtime:
 
 
 def test_counts_without_a_timeline_a_late_one_a_fault_and_an_unknown_version(daemon, processes):
-    program = processes.python(LIFE)
+    program = processes.start([PYTHON, "-c", LIFE])
     wait_until(lambda: program.out() or program.poll() is not None)
     recorder = record(processes, "--timeline")
     assert program.wait(TIMEOUT) == 0, program.err()

@@ -40,7 +40,7 @@ print(json.dumps([
 gc.freeze()  # nor need it run at the exit
 """
 
-# The operator of each type of module. In these models, none of them runs inside another.
+# The operator of each type of module. In its model, none of these runs inside another.
 RESNET = {
     "Conv2d": "aten::conv2d",
     "BatchNorm2d": "aten::batch_norm",

@@ -16,9 +16,11 @@ import multiprocessing
 import os
 import pickle
 import sys
+import tempfile
 import traceback
 import warnings
 import weakref
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -68,6 +70,11 @@ def compiled(run):
     function = run(backend)
     outputs = [bits(function(X)) for _ in range(3)]
     return outputs, graphs, dict(counters["frames"]), sum(counters["graph_break"].values())
+
+
+@observe
+def version():
+    return torch.__version__
 
 
 @observe
@@ -265,7 +272,10 @@ def own_profiler():
     model = net("Profiled")
     with torch.profiler.profile(with_stack=True) as profiler:
         model(X)
-    return [event.name for event in profiler.events() if event.name.startswith(("aten::", "nn.Module"))]
+    with tempfile.NamedTemporaryFile() as file:  # only some versions have the modules in `events()` too
+        profiler.export_chrome_trace(file.name)
+        events = json.loads(Path(file.name).read_text())["traceEvents"]
+    return [event["name"] for event in events if event["name"].startswith(("aten::", "nn.Module"))]
 
 
 @observe
