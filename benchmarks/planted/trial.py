@@ -46,8 +46,7 @@ def trial(bench, program, capture, rounds, seed):
             env={**os.environ, "PYTHONPATH": str(ROOT)},
         )
         pid = int(process.stdout.readline())
-        neighbours = [Neighbour(processes, NEIGHBOUR.encode(), core) for core in cores * _NEIGHBOURS_PER_CORE]
-        with limit_above(pid) as set_quota:
+        with limit_above(pid) as set_quota, _neighbours(processes, cores) as neighbours:
             print(file=process.stdin, flush=True)
             assert process.stdout.readline() == "ready\n", process.err()
             with program.client(process) as ask:
@@ -55,6 +54,16 @@ def trial(bench, program, capture, rounds, seed):
             process.communicate()
         assert process.returncode == 0, process.err()
     return plantings
+
+
+@contextlib.contextmanager
+def _neighbours(processes, cores):
+    """A core is shared among cgroups before it is among processes, so each gets a cgroup, as the program has."""
+    with contextlib.ExitStack() as cgroups:
+        neighbours = [Neighbour(processes, NEIGHBOUR.encode(), core) for core in cores * _NEIGHBOURS_PER_CORE]
+        for neighbour in neighbours:
+            cgroups.enter_context(limit_above(neighbour.pid))
+        yield neighbours
 
 
 def save(plantings, path):

@@ -7,21 +7,23 @@ import tempfile
 from pathlib import Path
 
 from profiling_daemon.address import Address
-from profiling_daemon.analysis.report import document
+from profiling_daemon.analysis.report import Document, document
 from profiling_daemon.cli import export, loop, report, report_view
 from profiling_daemon.cli.launch import open_or_start
 from profiling_daemon.cli.watch import Board, line_printer
 from profiling_daemon.client.capture import check_free
 from profiling_daemon.client.recorder import Recorder
 from profiling_daemon.errors import ProfilingError
+from profiling_daemon.exports import cause_text
 from protocol.extension import Scope
 
 _PIPELINE = "profiling_daemon.cli.pipeline"
 _COUNTERS = ("Frames", "Brightness", "CPU *", "Resident memory", "Memory used")
+_PLANTED_FRAME = 20
 
 
 def demo(duration: float, output: Path | None, force: bool) -> None:
-    """Shows a small program's counters live, then reports on it and exports its trace."""
+    """Shows a small program's counters live, then its report, its planted spike and its trace."""
     directory = output or Path(tempfile.mkdtemp(prefix="profiling-daemon-demo-"))
     try:
         directory.mkdir(parents=True, exist_ok=True)
@@ -41,10 +43,22 @@ def demo(duration: float, output: Path | None, force: bool) -> None:
         recorder = Recorder(capture, force=True, address=clients, tls=None, scope=Scope())
         loop.run(_record(recorder, clients, runtimes, duration))
     print("\nWhere its time went:\n")
-    report_view.show(document(report.read(capture)), counters=False)
+    result = document(report.read(capture))
+    report_view.show(result, counters=False)
+    print(f"We planted a spike: in frame {_PLANTED_FRAME}, another thread collected garbage.")
+    print(_found_in_planted_frame(result), end="\n\n")
     sys.stdout.flush()
     export.export(capture, trace, "perfetto", force=True)
     print("For your own program: profiling-daemon run -- ./your_program")
+
+
+def _found_in_planted_frame(result: Document) -> str:
+    networks = [network for runtime in result["runtimes"] for network in runtime["networks"]]
+    for network in networks:
+        for item in network["slowest"]:
+            if item["attributes"].get("frame") == _PLANTED_FRAME:
+                return f"The report found that it {cause_text.headline(item)}."
+    return "On this machine it did not stand out from the other frames."
 
 
 async def _record(recorder: Recorder, clients: Address, runtimes: Address, duration: float) -> None:
@@ -62,7 +76,8 @@ async def _watch_pipeline(recorder: Recorder, runtimes: Address, duration: float
     show = board.show if board else line_printer(recorder.connection, as_json=False)
     period = 0.25 if board else 1
     await recorder.begin(_COUNTERS, period, activate=False)
-    command = [sys.executable, "-P", "-m", _PIPELINE, str(runtimes), str(duration)]
+    arguments = [str(runtimes), str(duration), str(_PLANTED_FRAME)]
+    command = [sys.executable, "-P", "-m", _PIPELINE, *arguments]
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # its idle threads would spin
     program = await asyncio.create_subprocess_exec(
         *command, env=environment, start_new_session=True

@@ -1,9 +1,13 @@
 """The program that `demo` profiles: a camera pipeline around a small network in NumPy.
 
-Its arguments are the daemon's address for runtimes, and the seconds to run for.
+Its arguments are the daemon's address for runtimes, the seconds to run for, and the number of the
+frame that gets a spike. It runs on until that frame, however short the time.
 """
 
+import gc
+import itertools
 import sys
+import threading
 import time
 
 import numpy as np
@@ -13,9 +17,16 @@ from numpy.typing import NDArray
 from profiling_daemon import CpuTimer, Runtime
 
 _FRAME_SECONDS = 1 / 30
+_LIVE_OBJECTS = 1_000_000  # as a large framework leaves; each full collection visits them all
 
 
-def process_frames(runtime: Runtime, seconds: float) -> None:
+def collect_in_another_thread() -> None:
+    housekeeper = threading.Thread(target=gc.collect)
+    housekeeper.start()
+    housekeeper.join()
+
+
+def process_frames(runtime: Runtime, seconds: float, planted_frame: int) -> None:
     random = np.random.default_rng(0)
     filters = random.normal(size=(3, 3, 3, 16))
     weights = random.normal(size=(59 * 79 * 16, 10))
@@ -34,12 +45,16 @@ def process_frames(runtime: Runtime, seconds: float) -> None:
             return int((features.ravel() @ weights).argmax())
 
     deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with runtime.span("detect", [CpuTimer()]):
+    for number in itertools.count():
+        if number > planted_frame and time.monotonic() > deadline:
+            return
+        with runtime.span("detect", [CpuTimer()], frame=number):
             with runtime.span("capture"):
                 frame = random.integers(256, size=(480, 640, 3), dtype=np.uint8)
             with runtime.span("resize"):
                 image = frame[::4, ::4] / 255
+                if number == planted_frame:
+                    collect_in_another_thread()
             with runtime.span("model"):
                 classify(image)
         frames.add()
@@ -48,5 +63,6 @@ def process_frames(runtime: Runtime, seconds: float) -> None:
 
 
 if __name__ == "__main__":
+    live_objects: list[list[None]] = [[] for _ in range(_LIVE_OBJECTS)]
     with Runtime(sys.argv[1], name="camera", timeline=True) as connected:
-        process_frames(connected, float(sys.argv[2]))
+        process_frames(connected, float(sys.argv[2]), int(sys.argv[3]))

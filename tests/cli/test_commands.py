@@ -1,6 +1,7 @@
 import contextlib
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -192,9 +193,10 @@ def test_run_names_a_child_that_outlives_the_recording(daemon, processes):
     assert f"(pid {runtime['pid']}) is still running" in run.err()
 
 
-def test_the_demo_shows_counters_then_the_report_then_a_trace(processes, home):
+def test_the_demo_shows_counters_then_the_report_then_its_spike_then_a_trace(processes, home):
     result = cli("demo", "--duration", "1500ms", "-o", "tour")
     assert 0 < result.stdout.index("_camera/Frames") < result.stdout.index("(between layers)")
+    assert re.search(r"The report found that it took .*garbage collection \d", result.stdout)
     assert "tour/demo.pftrace" in result.stderr
     assert report_of(home / "tour/demo.capture")["complete"]
     assert "--force" in cli("demo", "-o", "tour", status=1).stderr
