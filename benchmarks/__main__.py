@@ -3,6 +3,7 @@
 import sys
 
 from benchmarks import (
+    causes,
     evidence,
     growth,
     onnx_runtime,
@@ -28,6 +29,7 @@ GROUPS = {
     "spans": spans.spans,
     "busy": spans.busy,
     "evidence": evidence.evidence,
+    "causes": causes.causes,
     "startup": startup.startup,
     "crowd": sampling.crowd,
     "directory": sampling.declaring,

@@ -1,1 +1,1 @@
-"""The programs that get plants. Each answers a line of JSON, with `plant` and `tokens`, with the seconds that it took."""
+"""The programs that get plants. Each takes a request as a line of JSON, and answers with the seconds that it took."""

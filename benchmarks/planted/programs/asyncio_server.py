@@ -1,4 +1,4 @@
-"""A server in one thread. Each request awaits a lookup, so it shares that thread. It serves a socket until stdin ends."""
+"""A server in one thread, which its requests share, since each awaits a lookup. It runs until stdin ends."""
 
 import asyncio
 import json
