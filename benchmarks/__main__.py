@@ -4,6 +4,7 @@ import sys
 
 from benchmarks import (
     causes,
+    contention,
     evidence,
     growth,
     onnx_runtime,
@@ -35,6 +36,7 @@ GROUPS = {
     "directory": sampling.declaring,
     "period": sampling.period,
     "idle": sampling.idle,
+    "contention": contention.contention,
     "slowdown": relay.slowdown,
     "module": pytorch.module_call,
     "distilgpt2": pytorch.distilgpt2,
