@@ -88,6 +88,30 @@ def test_it_runs_unprivileged_with_a_status_line_and_sees_other_users_programs(m
     program.finish()
 
 
+def test_the_sandbox_lets_it_see_a_wait_a_cgroup_and_another_users_busy_process(machine, classifier, processes):
+    # Where cgroups v1 has the CPU controller, a booted machine would have mounted it.
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        controllers = line.split(":")[1]
+        if "cpu" in controllers.split(","):
+            machine.sh(f"mkdir /run/cpu; mount -t cgroup -o {controllers} none /run/cpu")
+    machine.sh(f"systemctl restart {DAEMON}")
+    program = classifier(timeline=1, size=32, pause_us=0)
+    core = min(os.sched_getaffinity(0))
+    os.sched_setaffinity(psutil.Process(program.pid).children()[0].pid, [core])
+    rival = f"setpriv --reuid 12345 taskset -c {core} timeout 0.3 sha256sum /dev/zero"
+    save = "profiling-daemon record --last 1m -o /tmp/waits --force; profiling-daemon dump /tmp/waits"
+
+    def has_evidence():
+        busy = processes.start([*machine.enter, *rival.split()])
+        while busy.poll() is None:
+            program.run(1)
+        listing = machine.sh(save)
+        return all(text in listing for text in ("Wait for a core = ", "Throttled time = ", "'sha256sum', pid"))
+
+    wait_until(has_evidence)
+    program.finish()
+
+
 def test_only_the_group_may_connect_and_others_are_told_to_join_it(machine):
     assert "Join the group profiling-daemon" in machine.sh(
         f"{NOBODY} --clear-groups profiling-daemon run true", check=False
