@@ -8,19 +8,18 @@ import contextlib
 import enum
 import functools
 import os
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from profiling_daemon.backends.cgroups import Throttling
 from profiling_daemon.backends.readings import TICKS_PER_SECOND, Odometer, read_proc, ticks_to_ms
+from profiling_daemon.backends.switches import SwitchCounter
 from profiling_daemon.backends.threads import ThreadWaits
 from profiling_daemon.service.context import BackendContext, CounterRegistry, CounterValues
 from protocol.extension import THROTTLED_TIME, WAIT_FOR_A_CORE
 
 _ANCESTRY_ATTEMPTS = 3
-_SWITCHES = re.compile(rb"voluntary_ctxt_switches:\s+(\d+)\s+nonvoluntary_ctxt_switches:\s+(\d+)")
 
 
 class ProcessCounter(enum.IntEnum):
@@ -94,11 +93,6 @@ class Stat(NamedTuple):
     start_ticks: int  # since the machine started
     resident_pages: int
     core: int  # that it last ran on
-
-
-class _Switches(NamedTuple):
-    voluntary: int = 0
-    involuntary: int = 0
 
 
 def read_stat(proc_id: int, thread: int | None = None) -> Stat:
@@ -220,7 +214,7 @@ class ProcessContext(BackendContext):
         self._start_ticks = read_stat(self._proc_id).start_ticks
         self._active: set[int] = set(ProcessCounter)
         self._odometer = Odometer()
-        self._switches: dict[str, _Switches] = {}  # at the last sample, by thread
+        self._switches = SwitchCounter(self._proc_id)
         self.waits: ThreadWaits | None = None
         self.throttling: Throttling | None = None
         with contextlib.suppress(OSError):
@@ -229,6 +223,8 @@ class ProcessContext(BackendContext):
             self.throttling = Throttling(self._proc_id)
         if from_now:
             list(self.report_counter_values())  # and throw it away
+            while self._switches.is_in_pass:
+                self._switches.sample()
         else:
             self.counting_since_ns = _start_on_our_clock(self._start_ticks)
 
@@ -283,36 +279,10 @@ class ProcessContext(BackendContext):
         yield CounterValues(values)
 
     def _sample_switches(self) -> dict[int, int]:
-        """Returns the deltas of both kinds of context switch, if either is wanted.
-
-        Linux counts them for each thread and forgets a thread that ends, so a sum could shrink.
-        Each thread's growth is added up instead.
-        """
-        if self._active.isdisjoint(
-            {ProcessCounter.VOLUNTARY_SWITCHES, ProcessCounter.INVOLUNTARY_SWITCHES}
-        ):
+        """Returns the deltas of both kinds of context switch, if either is wanted."""
+        voluntary = ProcessCounter.VOLUNTARY_SWITCHES
+        involuntary = ProcessCounter.INVOLUNTARY_SWITCHES
+        if self._active.isdisjoint({voluntary, involuntary}):
             return {}
-        by_thread = self._read_switches()
-        voluntary = 0
-        involuntary = 0
-        for thread, now in by_thread.items():
-            before = self._switches.get(thread) or _Switches()
-            voluntary += max(0, now.voluntary - before.voluntary)
-            involuntary += max(0, now.involuntary - before.involuntary)
-        self._switches = by_thread
-        return {
-            ProcessCounter.VOLUNTARY_SWITCHES: voluntary,
-            ProcessCounter.INVOLUNTARY_SWITCHES: involuntary,
-        }
-
-    def _read_switches(self) -> dict[str, _Switches]:
-        by_thread = {}
-        for thread in os.listdir(f"/proc/{self._proc_id}/task"):
-            try:
-                status = read_proc(f"/proc/{self._proc_id}/task/{thread}/status")
-            except (FileNotFoundError, ProcessLookupError):  # the thread has just ended
-                continue
-            found = _SWITCHES.search(status)
-            if found:
-                by_thread[thread] = _Switches(*map(int, found.groups()))
-        return by_thread
+        growth = self._switches.sample()
+        return {voluntary: growth.voluntary, involuntary: growth.involuntary} if growth else {}

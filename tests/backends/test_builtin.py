@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from profiling_daemon.backends import host
+from profiling_daemon.backends import host, switches
 from profiling_daemon.backends.host import HostContext
 from profiling_daemon.backends.process import ProcessContext, ancestors
 from profiling_daemon.service.context import CounterRegistry
@@ -72,6 +72,22 @@ def test_process_counters_cover_every_thread():
     assert values["CPU time"][0] == pytest.approx(sum(after[:2]) - sum(before[:2]), abs=0.05)
     assert values["Voluntary context switches"][0] >= 50
     assert values["Resident memory"][0] == pytest.approx(psutil.Process().memory_info().rss, rel=0.1)
+
+
+def test_many_threads_switches_are_read_over_several_samples(monkeypatch):
+    monkeypatch.setattr(switches, "_THREADS_PER_SAMPLE", 1)
+    finish = threading.Event()
+    for _ in range(3):
+        threading.Thread(target=finish.wait, daemon=True).start()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+    sample = sampler(ProcessContext("me", os.getpid(), from_now=True))
+    for _ in range(20):
+        finish.wait(0.001)
+    counts = [sample().get("Voluntary context switches") for _ in range(psutil.Process().num_threads())]
+    most = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before
+    finish.set()
+    assert counts[:3] == [None] * 3
+    assert 10 <= sum(count[0] for count in counts if count) <= most
 
 
 def test_a_process_that_has_gone_reports_nothing():
