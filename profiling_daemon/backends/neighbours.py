@@ -9,7 +9,7 @@ import heapq
 import itertools
 import os
 import time
-from collections.abc import Generator, Set
+from collections.abc import Generator, Iterable, Set
 from typing import NamedTuple
 
 from profiling_daemon.backends.process import Stat, pid_of, read_stat
@@ -18,6 +18,7 @@ from profiling_daemon.backends.readings import cpu_time_ns, numbered_entries, re
 _MAX_USERS = 32  # in one interval; on a large machine, most may be on cores of no interest
 _LEAST_SHARE = 0.02  # of one core
 _MAX_THREADS = 64  # that are asked where a process runs
+_BUSY_THREADS_NS = 500_000_000  # for this long, only the threads that were busy are asked again
 _CORES = os.sysconf("SC_NPROCESSORS_CONF")
 
 
@@ -65,6 +66,7 @@ class Census:
     def __init__(self) -> None:
         self._readings: dict[int, _Reading] = {}  # by number in /proc
         self._scanned_at = 0
+        self._busy_threads: dict[int, list[int]] = {}  # by their process's number in /proc
 
     def scan(self, find_cores: bool) -> Generator[None, None, Interval | None]:
         """Returns the interval since the last scan, if any. Yields wherever it may be paused."""
@@ -85,11 +87,13 @@ class Census:
         if not start_ns:
             return None
 
+        if end_ns // _BUSY_THREADS_NS > start_ns // _BUSY_THREADS_NS:
+            self._busy_threads = {}
         users = []
         for proc_id in heapq.nlargest(_MAX_USERS, used_ns, key=used_ns.__getitem__):
             with contextlib.suppress(OSError):  # it has gone, or is hidden from us
                 stat = read_stat(proc_id)
-                cores = (yield from _find_cores(proc_id, stat)) if find_cores else ()
+                cores = (yield from self._find_cores(proc_id, stat)) if find_cores else ()
                 name = stat.name.decode(errors="replace")
                 users.append(CpuUser(name, readings[proc_id].pid, used_ns[proc_id], cores))
             yield
@@ -110,16 +114,21 @@ class Census:
         # It is new, unless it has used more than it could have. Then it was hidden until now.
         return cpu_ns if cpu_ns <= _CORES * (time.monotonic_ns() - self._scanned_at) else 0
 
-
-def _find_cores(proc_id: int, stat: Stat) -> Generator[None, None, tuple[int, ...]]:
-    """Returns the core of each thread that is running, or else of the one that has run the most."""
-    threads = [stat]
-    if stat.threads > 1:
-        threads = []
-        for thread in itertools.islice(numbered_entries(f"/proc/{proc_id}/task"), _MAX_THREADS):
+    def _find_cores(self, proc_id: int, stat: Stat) -> Generator[None, None, tuple[int, ...]]:
+        """Returns the core of each thread that is running, or else of the busiest."""
+        if stat.threads == 1:
+            return (stat.core,)
+        known = self._busy_threads.get(proc_id)
+        threads: Iterable[int] = known or itertools.islice(
+            numbered_entries(f"/proc/{proc_id}/task"), _MAX_THREADS
+        )
+        stats: dict[int, Stat] = {}
+        for thread in threads:
             with contextlib.suppress(OSError):  # it has just ended
-                threads.append(read_stat(proc_id, thread))
+                stats[thread] = read_stat(proc_id, thread)
             yield
-    running = tuple(thread.core for thread in threads if thread.is_running)
-    busiest = max(threads, key=lambda thread: thread.user_ticks + thread.system_ticks, default=stat)
-    return running or (busiest.core,)
+        by_use = sorted(stats, key=lambda each: stats[each].user_ticks + stats[each].system_ticks)
+        busy = [thread for thread in stats if stats[thread].is_running] or by_use[-1:]
+        if not known or not busy:
+            self._busy_threads[proc_id] = busy
+        return tuple(stats[thread].core for thread in busy)
