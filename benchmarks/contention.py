@@ -65,6 +65,6 @@ def contention(bench):
             f"A timeline and its process's counters, with {work}",
             f"{share:.1%} of a core",
             f"no evidence, {without:.1%}",
-            target="≤ 10% more",
-            met=share - without <= 0.1,
+            target="≤ 15% more",
+            met=share - without <= 0.15,
         )

@@ -30,7 +30,7 @@ from profiling_daemon.service.schedule import Schedule
 from protocol.extension import Neighbour, Shortage
 
 _SCAN_PERIOD_NS = 10_000_000
-_SCAN_SHARE = 0.02  # of one core
+_SCAN_SHARE = 0.05  # of one core
 _SCAN_ON_NS = 200_000_000  # after the last sign of a shortage
 _KEPT_INTERVALS = 200
 _LEAST_WAIT_NS = 2_000_000  # of one thread, in one sample
