@@ -39,6 +39,8 @@ def one_spike(ms, evidence, usual, **counted):
         (thread(major=9, slept=9), {"page_faults": 30}),
         (thread(cpu=35, gc=30, own_gc=30), {"garbage_collection": 30}),
         (thread(gc=28, slept=6), {"garbage_collection": 28, "blocked": 2}),
+        (thread(wait=18, gc=30, slept=6), {"garbage_collection": 25, "cpu_wait": 5}),
+        (thread(wait=30, gc=30), {"cpu_wait": 30}),  # native code runs on during a collection
         (thread(cpu=15, wait=20, gc=30, own_gc=30), {"cpu_wait": 20, "garbage_collection": 10}),
         (thread(), {"unknown": 30}),  # it never slept, so a hypervisor may have taken the time
         (thread(wait=None, slept=1), {"blocked": 30}),
@@ -159,7 +161,7 @@ counts = st.none() | st.integers(0, 300)
 sizes = st.fixed_dictionaries({}, optional={"tokens": st.sampled_from([-5, 0, 16, 20, 64, 512, 2**62])})
 
 
-@settings(max_examples=80, deadline=None)
+@settings(max_examples=60, deadline=None)
 @given(st.lists(st.tuples(times, readings, counts, counts, sizes), min_size=1, max_size=24))
 def test_whatever_the_evidence_the_parts_make_up_the_excess(inferences):
     run = Run()

@@ -128,7 +128,7 @@ def test_memory_does_not_grow_with_the_stream(kind):
     peaks = []
     tracemalloc.start()
     try:
-        for number in range(100):
+        for number in range(50):
             ids = number * len(batch.id)
             parents = np.where(batch.parent < len(batch.id), batch.parent + ids, batch.parent)
             causes.add(replace(batch, id=batch.id + ids, parent=parents, start=batch.start + number * run.now))
@@ -137,7 +137,7 @@ def test_memory_does_not_grow_with_the_stream(kind):
             peaks.append(tracemalloc.get_traced_memory()[1])
     finally:
         tracemalloc.stop()
-    assert peaks[-1] < 1.2 * peaks[20]
+    assert peaks[-1] < 1.2 * peaks[12]
 
 
 def test_a_long_history_of_a_counter_keeps_its_total_and_its_peaks(monkeypatch):

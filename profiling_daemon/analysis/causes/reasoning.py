@@ -6,7 +6,7 @@ nanosecond is given twice:
 
     pool      is claimed by                                                what is left is
     CPU       its own collections, page faults, its workers' wait          work
-    wait      throttling                                                   cpu_wait
+    wait      others' collections that stalled it, throttling              cpu_wait
     rest      others' collections, major faults, its workers' wait         blocked
 
 Say that it took 35 ms and not 5, with the usual CPU time, and another thread collected for 28 ms.
@@ -27,6 +27,7 @@ from protocol.vocabulary import Evidence
 _LONGEST_MINOR_FAULT_NS = 250_000  # one that clears a huge page
 _LONGEST_MAJOR_FAULT_NS = 10_000_000
 _FEWEST_MINOR_FAULTS = 16
+_STALLED_PART = 0.25  # of another thread's collection; a thread that slept so long waited for it
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,11 +147,18 @@ def _divide_by_thread(
     division: Division, slow: Readings, usual: Readings, counters: Counters
 ) -> None:
     cpu, wait, rest = _pools(slow, usual)
+    own_wait_ns = wait.left_ns
 
     own_collections_ns = _extra(Evidence.OWN_GC, slow, usual)
     other_collections_ns = _extra(Evidence.GC, slow, usual) - own_collections_ns
     division.give(Cause.GARBAGE_COLLECTION, cpu.take(own_collections_ns))
-    division.give(Cause.GARBAGE_COLLECTION, rest.take(other_collections_ns))
+    slept_ns = rest.take(other_collections_ns)
+    division.give(Cause.GARBAGE_COLLECTION, slept_ns)
+    if slept_ns >= _STALLED_PART * other_collections_ns:
+        # It wakes every few milliseconds to ask for the interpreter's lock, and may then wait for a
+        # core that would be of no use to it.
+        futile_ns = other_collections_ns - slow.rest_ns - slow.evidence[Evidence.CPU]
+        division.give(Cause.GARBAGE_COLLECTION, wait.take(futile_ns))
 
     minor_faults = _extra(Evidence.MINOR_FAULTS, slow, usual)
     if minor_faults >= _FEWEST_MINOR_FAULTS:
@@ -161,7 +169,6 @@ def _divide_by_thread(
     if 2 * major_faults >= _extra(Evidence.VOLUNTARY_SWITCHES, slow, usual):
         division.give(Cause.PAGE_FAULTS, rest.take(major_faults * _LONGEST_MAJOR_FAULT_NS))
 
-    own_wait_ns = wait.left_ns
     throttled_ns = wait.take(counters.throttled.total_ns)
     division.give(Cause.THROTTLED, throttled_ns, is_estimated=True)
     if not counters.may_be_throttled:
