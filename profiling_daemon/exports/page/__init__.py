@@ -3,6 +3,7 @@
     shell.py         fills a template in, and inlines its styles and scripts
     report.py        the report's page; another page is a module like it, with a template
     layer_tree.py    a network's layers, as the icicle and the table take them
+    slow.py          a network's slow inferences
     plots.py         the geometry of plots, with round numbers from ticks.py
     templates/       base.html is every page's frame, and parts.html has what pages share
     assets/          base.css and dom.js are for every page; the rest are one part each

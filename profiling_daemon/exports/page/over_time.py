@@ -2,12 +2,14 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from profiling_daemon.analysis.counter_summary import CounterSummary
 from profiling_daemon.analysis.report import Document
 from profiling_daemon.analysis.summary import NetworkSummary, Summary
+from profiling_daemon.exports import cause_text
 from profiling_daemon.exports.page import plots
+from profiling_daemon.exports.page.slow import SlowList
 from profiling_daemon.quantities import format_duration, format_rate, format_value
 
 # The counters that most often explain a latency, which are shown without being asked for.
@@ -18,11 +20,15 @@ _SHORT_UNITS = ("bytes", "seconds", "hertz")  # others may not fit beside an axi
 
 @dataclass(frozen=True, slots=True)
 class OverTime:
-    views: list[plots.View]
+    axis: plots.TimeAxis
     latencies: list[plots.TimePlot]
     counters: list[plots.TimePlot]
     other_counters: list[plots.TimePlot]
     unplotted: int  # counters past the summary's limit
+
+    @property
+    def views(self) -> list[plots.View]:
+        return self.axis.views
 
     @property
     def data(self) -> list[Document]:
@@ -30,20 +36,20 @@ class OverTime:
         return [{"left": view.left, "width": view.width, "box": view.box} for view in self.views]
 
 
-def over_time(summary: Summary, networks: list[tuple[str, NetworkSummary]]) -> OverTime:
-    """Each network comes with what the page calls it."""
+def over_time(summary: Summary, networks: list[tuple[str, NetworkSummary, SlowList]]) -> OverTime:
+    """Each network comes with what the page calls it, and with its slow inferences."""
     timed = [
-        (name, summed)
-        for name, summed in networks
+        (name, summed, slow)
+        for name, summed, slow in networks
         if summed.inferences and summed.network.has_starts
     ]
-    starts = [network.first.start_ns for _, network in timed if network.first]
-    ends = [network.last.end_ns for _, network in timed if network.last]
+    starts = [network.first.start_ns for _, network, _ in timed if network.first]
+    ends = [network.last.end_ns for _, network, _ in timed if network.last]
     busy = (min(starts), max(ends)) if starts and ends else None
     selected = summary.selected
     offset_ns = selected.start_ns - selected.capture_start_ns if selected else 0
     axis = plots.TimeAxis(summary.start_ns or 0, summary.end_ns or 0, busy, offset_ns)
-    latencies = [_latency_plot(name, network, axis) for name, network in timed]
+    latencies = [_latency_plot(name, network, slow, axis) for name, network, slow in timed]
 
     sampled = [counter for counter in summary.counters.values() if not math.isnan(counter.mean)]
     plotted = [counter for counter in sampled if _has_plot(counter)]
@@ -51,7 +57,7 @@ def over_time(summary: Summary, networks: list[tuple[str, NetworkSummary]]) -> O
     if len(plotted) <= _FEW_COUNTERS or not foremost:
         foremost = plotted[:_FEW_COUNTERS]
     return OverTime(
-        axis.views,
+        axis,
         latencies,
         counters=[_counter_plot(counter, axis) for counter in foremost],
         other_counters=[_counter_plot(other, axis) for other in plotted if other not in foremost],
@@ -59,9 +65,23 @@ def over_time(summary: Summary, networks: list[tuple[str, NetworkSummary]]) -> O
     )
 
 
-def _latency_plot(name: str, network: NetworkSummary, axis: plots.TimeAxis) -> plots.TimePlot:
+def _latency_plot(
+    name: str, network: NetworkSummary, slow: SlowList, axis: plots.TimeAxis
+) -> plots.TimePlot:
     points = network.over_time.points()
-    return plots.over_time(f"Latency of {name}", points, axis, format_duration, are_durations=True)
+    plot = plots.over_time(f"Latency of {name}", points, axis, format_duration, are_durations=True)
+    marks = []
+    for listed in slow.listed:
+        item = listed.item
+        mark = plots.Mark(
+            axis.x(item["start_ns"]),
+            plot.height(item["duration_ns"]),
+            listed.anchor,
+            item["cause"],
+            f"{listed.duration} at {axis.label(item['start_ns'])}: {cause_text.why(item)}",
+        )
+        marks.append(mark)
+    return replace(plot, marks=marks)
 
 
 def _has_plot(summary: CounterSummary) -> bool:

@@ -36,6 +36,10 @@ class View(NamedTuple):
     def box(self) -> str:
         return f"{self.left:.1f} 0 {self.width:.1f} {_HEIGHT}"
 
+    def position(self, x: float) -> float:
+        """Where a place in an SVG lies, as a fraction of this view."""
+        return (x - self.left) / self.width
+
 
 class TimeAxis:
     """The time that a report covers. If inferences fill only a part of it, that is the first view.
@@ -76,6 +80,16 @@ class Reading(NamedTuple):
     text: str
 
 
+class Mark(NamedTuple):
+    """A slow inference on a plot, which links to its place in the list."""
+
+    x: float
+    height: float
+    anchor: str
+    cause: str
+    tooltip: str
+
+
 @dataclass(frozen=True, slots=True)
 class TimePlot:
     title: str
@@ -84,6 +98,8 @@ class TimePlot:
     peak_path: str  # an upright stroke from each mean to its peak
     dots_path: str
     readings: list[Reading]
+    height: Callable[[float], float]  # of a value, as a fraction of the plot's
+    marks: Sequence[Mark] = ()
 
 
 class Bar(NamedTuple):
@@ -162,6 +178,7 @@ def over_time(
         peak_path="".join(f"M{corner(point)}V{y(point.peak)}" for point in peaks),
         dots_path="".join(f"M{corner(point)}h0" for point in dots),
         readings=[reading(point) for point in points],
+        height=height,
     )
 
 

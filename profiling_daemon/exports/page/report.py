@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from profiling_daemon.analysis.model import is_launch_time
 from profiling_daemon.analysis.report import Document, document
 from profiling_daemon.analysis.summary import NetworkSummary, Summary
-from profiling_daemon.exports import counter_text, layer_grids, report_text
+from profiling_daemon.exports import cause_text, counter_text, layer_grids, report_text
 from profiling_daemon.exports.page import plots, shell
 from profiling_daemon.exports.page.layer_tree import LayerTree, layer_tree
 from profiling_daemon.exports.page.over_time import over_time
+from profiling_daemon.exports.page.slow import SlowList, slow_list
 from profiling_daemon.quantities import format_duration
 
-_STYLES = ("plots.css", "layers.css", "report.css")
-_SCRIPTS = ("layers.js", "icicle.js", "layer_table.js", "time_plots.js", "report.js")
+_STYLES = ("plots.css", "layers.css", "slow.css", "report.css")
+_SCRIPTS = ("layers.js", "icicle.js", "layer_table.js", "slow.js", "time_plots.js", "report.js")
 _LATENCIES = ("p50", "mean", "p99", "max")
 
 
@@ -26,6 +27,7 @@ class _Network:
     runtime: Document
     figures: Document
     summary: NetworkSummary
+    slow: SlowList
 
     @property
     def tiles(self) -> list[tuple[str, str]]:
@@ -68,7 +70,8 @@ def render(summary: Summary, title: str, report: Document | None = None) -> str:
         report=report,
         facts=_facts(report, all(network.summary.network.has_starts for network in networks)),
         networks=networks,
-        over_time=over_time(summary, [(network.name, network.summary) for network in networks]),
+        over_time=over_time(summary, [(each.name, each.summary, each.slow) for each in networks]),
+        cause_text=cause_text,
         report_text=report_text,
         layer_grids=layer_grids,
         counter_text=counter_text,
@@ -77,13 +80,15 @@ def render(summary: Summary, title: str, report: Document | None = None) -> str:
 
 def _networks(report: Document, summary: Summary) -> list[_Network]:
     networks: list[_Network] = []
+    count = sum(len(runtime["networks"]) for runtime in report["runtimes"])
     for runtime, summed in zip(report["runtimes"], summary.runtimes.values(), strict=True):
         for figures, network in zip(runtime["networks"], summed.networks.values(), strict=True):
             name = figures["heading"]
             if len(report["runtimes"]) > 1:
                 name += f" in {runtime['name']}"
             anchor = f"network-{len(networks) + 1}"
-            networks.append(_Network(anchor, name, runtime, figures, network))
+            slow = slow_list(figures, len(network.tail.slow), anchor, count)
+            networks.append(_Network(anchor, name, runtime, figures, network, slow))
     return networks
 
 

@@ -12,4 +12,5 @@ for (const table of document.querySelectorAll(".layer-table")) {
   new LayerTable(table, nodes);
 }
 
+for (const section of document.querySelectorAll(".slow-list")) new SlowList(section);
 for (const section of document.querySelectorAll(".over-time")) new TimePlots(section);
