@@ -37,10 +37,12 @@ class Capture:
 
         An empty cell is None among texts, NaN among floats, and masked among whole numbers.
         """
+        from profiling_daemon.analysis.report import slow_inferences
         from profiling_daemon.analysis.selection import read_selected
         from profiling_daemon.exports.table import as_arrays
 
-        return as_arrays(read_selected(self.path, self._selection))
+        slow = slow_inferences(read_selected(self.path, self._selection))
+        return as_arrays(read_selected(self.path, self._selection), slow)
 
 
 def load(

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from profiling_daemon.analysis.model import Finding, Loss, RuntimeEnd, Selected, Selection, Topic
+from profiling_daemon.analysis.report import slow_inferences
 from profiling_daemon.analysis.selection import describe, read_selected
 from profiling_daemon.cli.output import created
 from profiling_daemon.cli.tables import reading
@@ -39,8 +40,16 @@ def export(
                 )
             yield finding
 
-    with created(output, force, path) as file, reading(path) as progress:
-        write(noting(read_selected(path, selection, progress)), file)
+    is_pipe = path.is_fifo() or path.is_char_device()
+    with created(output, force, path) as file:
+        slow = None
+        if not is_pipe:
+            with reading(path) as progress:
+                slow = slow_inferences(read_selected(path, selection, progress))
+        with reading(path) as progress:
+            write(noting(read_selected(path, selection, progress)), file, slow)
+    if is_pipe:
+        say("slow inferences have no cause here: that takes two readings, and a pipe allows one")
     for selected in selections:
         say(describe(selected))
     for note in profile_notes:

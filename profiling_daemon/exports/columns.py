@@ -11,10 +11,11 @@ order and meaning.
 """
 
 import bisect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from profiling_daemon.analysis.causes.explanation import SlowInference
 from profiling_daemon.analysis.model import (
     NONE,
     AttributeValues,
@@ -29,6 +30,9 @@ from profiling_daemon.analysis.model import (
 )
 from profiling_daemon.client.events import Sample
 from protocol.extension import Clock, RuntimeInfo
+from protocol.vocabulary import Evidence
+
+SlowById = Mapping[tuple[int, int], SlowInference]  # as `report.slow_inferences` gives them
 
 
 class TimeOfDay:
@@ -66,6 +70,9 @@ class ExecutionRows(RowSource):
     batch: Executions
     subject: Subject
     part: slice | Ints  # where these executions are in the batch
+    # These two have a cell for each row, or are empty if no row has a value.
+    evidence: Mapping[Evidence, Ints] = field(default_factory=dict, kw_only=True)
+    slow: Sequence[SlowInference | None] = field(default=(), kw_only=True)
 
     def take(self, column: Ints) -> list[int]:
         """These executions' cells, from a column of the batch."""
@@ -142,6 +149,22 @@ def _unix_starts(rows: ExecutionRows) -> list[int | None] | None:
     return None if starts is None else list(map(rows.day.unix_ns, starts))
 
 
+def _evidence_column(kind: Evidence) -> ExportColumn:
+    def cells(rows: ExecutionRows) -> list[int | None] | None:
+        if kind not in rows.evidence:
+            return None
+        return [None if value == NONE else value for value in rows.evidence[kind].tolist()]
+
+    return ExportColumn(kind.value, int, execution=cells)
+
+
+def _slow_column(name: str, type: type, cell: Callable[[SlowInference], object]) -> ExportColumn:
+    def cells(rows: ExecutionRows) -> list[object] | None:
+        return [cell(slow) if slow else None for slow in rows.slow] or None
+
+    return ExportColumn(name, type, execution=cells)
+
+
 COLUMNS = (
     ExportColumn(
         "kind",
@@ -201,4 +224,19 @@ COLUMNS = (
     ExportColumn("type", str, execution=_layer_type, attribute=_layer_type),
     ExportColumn("number", int, attribute=lambda rows: rows.values_if(ValueType.NUMBER)),
     ExportColumn("text", str, attribute=lambda rows: rows.values_if(ValueType.TEXT)),
+    _slow_column("cause", str, lambda slow: slow.cause.value),
+    _slow_column("excess_ns", int, lambda slow: slow.excess_ns),
+    _slow_column("cause_ns", int, lambda slow: slow.causes.get(slow.cause, 0)),
+    _slow_column("estimated", int, lambda slow: int(slow.estimated)),
+    _evidence_column(Evidence.CPU),
+    _evidence_column(Evidence.SYSTEM),
+    _evidence_column(Evidence.CPU_WAIT),
+    _evidence_column(Evidence.MINOR_FAULTS),
+    _evidence_column(Evidence.MAJOR_FAULTS),
+    _evidence_column(Evidence.VOLUNTARY_SWITCHES),
+    _evidence_column(Evidence.INVOLUNTARY_SWITCHES),
+    _evidence_column(Evidence.SLACK),
+    _evidence_column(Evidence.SHARED),
+    _evidence_column(Evidence.GC),
+    _evidence_column(Evidence.OWN_GC),
 )

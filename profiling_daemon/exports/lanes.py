@@ -39,7 +39,7 @@ class Slice:
     start: int
     end: int
     turn: int
-    attributes: list[tuple[Attribute, int | str]] | None = None
+    attributes: list[tuple[Attribute, int | str]] | None = None  # with its evidence
 
 
 class Shared(Enum):
@@ -203,7 +203,7 @@ def _slices(batch: Executions) -> list[Slice]:
     ends = (batch.start + batch.duration).tolist()
     turns = batch.turn.tolist()
     slices = list(map(Slice, subjects, ids, threads, starts, ends, turns))
-    for column in batch.attributes:
+    for column in (*batch.attributes, *batch.evidence):
         for index, value in column.items():
             item = slices[index]
             if item.attributes is None:

@@ -1,4 +1,7 @@
-"""Writes a capture as one flat table: CSV, Parquet or arrays. `columns.py` defines the cells."""
+"""Writes a capture as one flat table: CSV, Parquet or arrays. `columns.py` defines the cells.
+
+Which inferences are slow is known only at a capture's end, so `slow` comes from an earlier reading.
+"""
 
 import csv
 import io
@@ -13,6 +16,7 @@ from profiling_daemon.analysis.model import (
     Executions,
     Finding,
     Loss,
+    Network,
 )
 from profiling_daemon.client.events import Sample
 from profiling_daemon.errors import ProfilingError
@@ -24,6 +28,7 @@ from profiling_daemon.exports.columns import (
     ExportColumn,
     GapRow,
     RowSource,
+    SlowById,
     TimeOfDay,
 )
 from protocol.extension import Clock
@@ -74,7 +79,7 @@ class _RowMaker:
 
 
 def _rows(
-    findings: Iterable[Finding], protect: Callable[[str], str] | None = None
+    findings: Iterable[Finding], slow: SlowById | None, protect: Callable[[str], str] | None = None
 ) -> Iterator[Sequence[object]]:
     executions = _RowMaker(lambda column: column.execution, protect)
     attributes = _RowMaker(lambda column: column.attribute, protect)
@@ -89,7 +94,12 @@ def _rows(
                 day.add(finding)
             case Executions(runtime=runtime):
                 for subject, part in finding.groups():
-                    yield from executions.many(ExecutionRows(runtime, day, finding, subject, part))
+                    rows = ExecutionRows(runtime, day, finding, subject, part)
+                    if isinstance(subject, Network):
+                        rows.evidence = finding.evidence_in(part) if finding.evidence else {}
+                        if slow:
+                            rows.slow = [slow.get((runtime.id, id)) for id in rows.take(finding.id)]
+                    yield from executions.many(rows)
                 for found in finding.attributes:
                     yield from attributes.many(
                         AttributeRows(runtime, day, finding, found.subject, found.index, found)
@@ -104,17 +114,17 @@ def _never_a_formula(text: str) -> str:
     return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
 
 
-def write_csv(findings: Iterable[Finding], file: BinaryIO) -> None:
+def write_csv(findings: Iterable[Finding], file: BinaryIO, slow: SlowById | None = None) -> None:
     with io.TextIOWrapper(file, encoding="utf-8", newline="") as output:
         writer = csv.writer(output)
         writer.writerow(column.name for column in COLUMNS)
-        writer.writerows(_rows(findings, _never_a_formula))
+        writer.writerows(_rows(findings, slow, _never_a_formula))
 
 
-def as_arrays(findings: Iterable[Finding]) -> dict[str, NDArray[Any]]:
+def as_arrays(findings: Iterable[Finding], slow: SlowById | None = None) -> dict[str, NDArray[Any]]:
     """The table in memory. Whole numbers are masked arrays, since a float would lose digits."""
     parts = {column.name: [_array(column, ())] for column in COLUMNS}
-    remaining = _rows(findings)
+    remaining = _rows(findings, slow)
     while True:
         group = list(itertools.islice(remaining, _ROW_GROUP))
         if not group:
@@ -135,7 +145,9 @@ def _array(column: ExportColumn, cells: Sequence[object]) -> NDArray[Any]:
     return np.array(cells, np.float64 if column.type is float else object)
 
 
-def write_parquet(findings: Iterable[Finding], file: BinaryIO) -> None:
+def write_parquet(
+    findings: Iterable[Finding], file: BinaryIO, slow: SlowById | None = None
+) -> None:
     try:
         import pyarrow as pa
         import pyarrow.parquet as pq
@@ -145,7 +157,7 @@ def write_parquet(findings: Iterable[Finding], file: BinaryIO) -> None:
         ) from None
     types = {str: pa.string(), int: pa.int64(), float: pa.float64()}
     schema = pa.schema([(column.name, types[column.type]) for column in COLUMNS])
-    remaining = _rows(findings)
+    remaining = _rows(findings, slow)
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
         while True:
             group = list(itertools.islice(remaining, _ROW_GROUP))

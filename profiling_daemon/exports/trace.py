@@ -6,12 +6,13 @@ instant. Packets are written as they are made, so the trace is never in memory a
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
+from profiling_daemon.analysis.causes.explanation import SlowInference
 from profiling_daemon.analysis.model import (
     NONE,
     Attribute,
@@ -23,9 +24,12 @@ from profiling_daemon.analysis.model import (
     RuntimeEnd,
     Subject,
     ValueType,
+    is_collection,
     is_launch_time,
 )
 from profiling_daemon.client.events import Sample
+from profiling_daemon.exports import cause_text
+from profiling_daemon.exports.columns import SlowById
 from profiling_daemon.exports.lanes import Placed, Shared, Slice, Stacker
 from profiling_daemon.exports.report_text import UNKNOWN
 from profiling_daemon.exports.threads import MAX_HELD_SLICES
@@ -38,8 +42,11 @@ _OWN_ARGUMENTS = ("backend", "type", _THREAD_ARGUMENT)
 _AS_PERFETTO_READS_IT = str.maketrans(".[]", "___")  # it does this to an argument's name
 
 
-def write_perfetto(findings: Iterable[Finding], file: BinaryIO) -> None:
-    writer = _Writer(file)
+def write_perfetto(
+    findings: Iterable[Finding], file: BinaryIO, slow: SlowById | None = None
+) -> None:
+    """`slow` comes from an earlier reading of the same capture."""
+    writer = _Writer(file, slow or {})
     for finding in findings:
         match finding:
             case RuntimeInfo():
@@ -100,9 +107,40 @@ def _numbered(name: str, taken: dict[str, int | str]) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
+def _explanation(slow: SlowInference) -> dict[str, int | str]:
+    """The arguments of a slow inference."""
+    item = slow.document()
+    arguments: dict[str, int | str] = {
+        "cause": slow.cause.value,
+        "why": cause_text.why(item),
+        "excess_ns": slow.excess_ns,
+        "estimated": int(slow.estimated),
+    }
+    for cause, part_ns in slow.causes.items():
+        arguments[f"{cause}_ns"] = part_ns
+    if slow.notes:
+        arguments["notes"] = "; ".join(map(cause_text.note_text, slow.notes))
+    return arguments
+
+
+def _annotate(annotations: Any, arguments: Mapping[str, int | str]) -> None:
+    for name, value in arguments.items():
+        if isinstance(value, str):
+            annotations.add(name=name, string_value=value)
+        else:
+            annotations.add(name=name, int_value=value)
+
+
+def _annotate_group(event: Any, name: str, arguments: Mapping[str, int | str]) -> None:
+    """Perfetto calls these `NAME.argument`, which no attribute's name can become."""
+    if arguments:
+        _annotate(event.debug_annotations.add(name=name).dict_entries, arguments)
+
+
 class _Writer:
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, slow: SlowById) -> None:
         self._file = file
+        self._slow = slow
         self._trace = Trace()
         self._tracks = Tracks(self._describe_track)
         self._runtimes: dict[int, tuple[LaneSet, Stacker]] = {}  # by id
@@ -124,7 +162,7 @@ class _Writer:
         lane_set, stacker = self._runtimes.pop(runtime.id)
         self._draw(lane_set, lane_set.lanes.place(stacker.drain()))
         self._draw(lane_set, lane_set.lanes.release())
-        lane_set.in_use = False
+        lane_set.runtime_id = None
 
     def _limit_held_slices(self) -> None:
         """Each runtime limits what it holds back, but there may be hundreds of runtimes."""
@@ -137,7 +175,7 @@ class _Writer:
         captions: dict[Subject, _Caption] = {}
         for lane, stack in placed:
             track = self._tracks.of_lane(lane_set, lane)
-            is_shared = isinstance(lane.home, Shared)
+            hides_thread = isinstance(lane.home, Shared) or is_collection(stack.root.subject)
             for item, begins in stack.steps:
                 if not begins:
                     self._event(item.end, track, TrackEvent.TYPE_SLICE_END)
@@ -145,8 +183,16 @@ class _Writer:
                 if item.subject not in captions:
                     captions[item.subject] = _caption(item.subject)
                 event = self._begin(item, captions[item.subject], track)
-                if is_shared:
+                if hides_thread:
                     event.debug_annotations.add(name=_THREAD_ARGUMENT, int_value=item.thread)
+                if isinstance(item.subject, Network):
+                    self._explain(event, lane_set, item)
+
+    def _explain(self, event: Any, lane_set: LaneSet, inference: Slice) -> None:
+        assert lane_set.runtime_id is not None
+        slow = self._slow.get((lane_set.runtime_id, inference.id))
+        if slow:
+            _annotate_group(event, "slow", _explanation(slow))
 
     def _begin(self, item: Slice, caption: _Caption, track: int) -> Any:
         event = self._event(item.start, track, TrackEvent.TYPE_SLICE_BEGIN)
@@ -155,11 +201,10 @@ class _Writer:
         for name, text in caption.arguments:
             event.debug_annotations.add(name=name, string_value=text)
         if item.attributes:
-            for name, value in _arguments(item.attributes).items():
-                if isinstance(value, str):
-                    event.debug_annotations.add(name=name, string_value=value)
-                else:
-                    event.debug_annotations.add(name=name, int_value=value)
+            given = [(key, value) for key, value in item.attributes if not key.evidence]
+            _annotate(event.debug_annotations, _arguments(given))
+            evidence = {key.name: value for key, value in item.attributes if key.evidence}
+            _annotate_group(event, "evidence", evidence)
         return event
 
     def add_sample(self, sample: Sample) -> None:

@@ -6,6 +6,7 @@ Each track is described in the trace when it is first needed, and events refer t
       thread 7                      its first lane; `lanes.py` decides what goes on which
       thread 7 (overlapping, 1)
       short-lived threads 1
+      garbage collection            an entity, which may run in any thread
       process: CPU time             a counter of its runtime
       Lost data
     host                            a category of the machine's counters
@@ -45,7 +46,11 @@ class LaneSet:
     process: _Process
     number: int  # 0 is the process's first
     lanes: Lanes
-    in_use: bool = False
+    runtime_id: int | None = None  # of the runtime that has it now
+
+    @property
+    def in_use(self) -> bool:
+        return self.runtime_id is not None
 
 
 class Tracks:
@@ -66,7 +71,7 @@ class Tracks:
         if all(lane_set.in_use for lane_set in process.lane_sets):
             process.lane_sets.append(LaneSet(process, len(process.lane_sets), Lanes(runtime.pid)))
         free = next(lane_set for lane_set in process.lane_sets if not lane_set.in_use)
-        free.in_use = True
+        free.runtime_id = runtime.id
         return free
 
     def of_lane(self, lane_set: LaneSet, lane: Lane) -> int:

@@ -120,7 +120,7 @@ def test_attributes_are_no_formulas_in_csv(home):
 
 def test_the_manuals_query_finds_the_slowest_requests(home):
     written(home / "first.parquet", findings({text("id"): "quick"}, {text("id"): "slow", text("user"): "b"}))
-    assert duckdb.sql(example(PAGE, "sql")).fetchall() == [("slow", 101), ("quick", 100)]
+    assert duckdb.sql(example(PAGE, "sql", "attribute")).fetchall() == [("slow", 101), ("quick", 100)]
 
 
 def test_the_manuals_new_column_works(home, monkeypatch):

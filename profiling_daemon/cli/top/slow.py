@@ -69,7 +69,7 @@ def explanation(logged: Logged) -> Text:
     details = cause_text.details(item)
     if details:
         lines.append(cell("; ".join(details)))
-    lines.append(cell(cause_text.advice(item["cause"]), "dim"))
+    lines += [cell(advice, "dim") for advice in cause_text.advice_lines([item])]
     return Text("\n").join(lines)
 
 
