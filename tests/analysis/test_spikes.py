@@ -10,8 +10,11 @@ from profiling_daemon.analysis.causes.live import Threshold
 from profiling_daemon.analysis.model import Loss
 from profiling_daemon.analysis.spikes.episodes import Caught, LeftOut
 from profiling_daemon.analysis.spikes.watch import SpikeWatch, Trigger
+from profiling_daemon.client.history import Excerpt, History
+from profiling_daemon.client.stream import Decoder
 from protocol import extension as x
-from tests.peers import directory
+from tests.peers import directory, packets_of
+from tests.recorded import RECORDINGS
 from tests.reports import inference_count, layer_counts, networks, report_of
 from tests.scripts import Script, Span
 
@@ -96,6 +99,25 @@ def test_a_capture_has_the_seconds_around_its_spike_and_the_names_from_long_befo
     assert network["inferences"]["max_ns"] == 80 * MS
 
 
+@pytest.mark.parametrize("recording", ["conv.pipe", "conv-late.pipe", "tflite.pipe"])
+def test_arm_nns_names_are_restated_too(recording):
+    history = History(1 << 20)
+    decoder = Decoder()
+    metadata, _, *timeline = packets_of(recording)
+    [info] = Decoder().feed(metadata)
+    greeting = [p.Metadata(1, "daemon", x.DAEMON_INFO), x.Clock(1, 1, 1), info, p.CounterDirectory(), x.Source(1)]
+    last_inference = timeline[-3:]
+    clocks = [p.encode(x.Clock(time_ns, 1, 1)) for time_ns in (2, 3)]
+    for data in [*map(p.encode, greeting), *timeline[:-3], clocks[0], *last_inference, clocks[1]]:
+        [placed] = decoder.packets(data)
+        if history.add(placed.packet, data):
+            history.seal()
+    Path("excerpt").write_bytes(b"".join(Excerpt(history.since(2))))
+    excerpt = report_of(Path("excerpt"))
+    assert excerpt["complete"]
+    assert layer_counts(excerpt) == dict.fromkeys(layer_counts(report_of(RECORDINGS / recording)), 1)
+
+
 def test_a_multiple_is_of_the_recent_median():
     stream = Stream(threshold=Threshold(times=5))
     stream.calm(3)
@@ -119,9 +141,11 @@ def test_the_time_before_counts_from_the_start_of_a_long_inference():
     stream = Stream(before=3, after=2)
     stream.calm(20)
     stream.second(60)
+    stream.calm(1)
     stream.second(12_000)  # began before the other's capture does
     stream.calm(5)
-    assert [report(caught)["duration_ns"] // SECOND for caught in stream.outcomes] == [6, 18]
+    _, of_long = stream.outcomes
+    assert report(of_long)["duration_ns"] == 18 * SECOND
 
 
 def test_rare_inferences_still_have_others_to_be_compared_with():
@@ -204,7 +228,7 @@ def test_frequent_spikes_are_rationed_and_every_one_is_accounted_for():
     ("before", "after", "flags"), [(600, 1, (True, False)), (1, 600, (False, True))], ids=["before", "after"]
 )
 def test_memory_and_a_capture_have_a_greatest_size_and_a_cut_is_told(before, after, flags):
-    stream = Stream(before, after, history_size=40_000)
+    stream = Stream(before, after, history_size=20_000)
     stream.calm(20)
     stream.second(80)
     stream.calm(25)

@@ -15,15 +15,16 @@ from typer.testing import CliRunner
 from profiling_daemon.cli.app import app
 from profiling_daemon.cli.spike_folder import SpikeFolder
 from profiling_daemon.errors import CaptureError
+from protocol import TimelineRun
+from protocol import extension as x
 from tests.processes import cli, limit
 from tests.reports import layer_counts, networks, record, report_of
-from tests.timelines import LAYERS
 from tests.waiting import TIMEOUT, wait_until
 
 MOMENT = datetime.datetime(2030, 1, 2, 3, 4, 5, tzinfo=datetime.UTC)
 # Each line that it reads is a number of milliseconds. It reports an inference of that length, after some short ones.
 PROGRAM = """
-import sys, threading, time
+import sys, time
 from profiling_daemon import Execution, Runtime
 with Runtime(timeline=True) as runtime:
     for line in sys.stdin:
@@ -31,25 +32,25 @@ with Runtime(timeline=True) as runtime:
             start = time.monotonic_ns()
             end = start + length * 10**6
             time.sleep(length / 1000)
-            thread = threading.get_native_id()
-            layers = [Execution("conv", start, end, thread, "CPU")]
-            runtime.record(Execution("net\\x1b[2J", start, end, thread, layers=layers))
-        runtime.flush()
-        print("done", flush=True)
+            layers = [Execution("conv", start, end)]
+            runtime.record(Execution("net\\x1b[2J", start, end, layers=layers, attributes={"id": f"<{length}>"}))
 """
 
 
 @pytest.fixture
-def program(processes):
+def program(processes, raw):
+    """Starts the program. Its function returns once the daemon has the slow inference."""
+
     def start(daemon):
         process = processes.python(PROGRAM, stdin=subprocess.PIPE)
         daemon.runtimes(1)
 
         def infer(milliseconds):
-            lines = process.out().count("\n")
+            client = raw(x.FollowTimelines())
+            client.sync()
             print(milliseconds, file=process.stdin, flush=True)
-            wait_until(lambda: process.out().count("\n") > lines or process.poll() is not None)
-            assert process.poll() is None, process.err()
+            client.expect(TimelineRun, lambda run: f"<{milliseconds}>".encode() in run.data)
+            client.sock.close()
 
         return infer
 
@@ -75,7 +76,7 @@ def test_over_tls_it_saves_each_spike_outlives_the_daemon_and_keeps_the_latest(s
         address = f"tls:127.0.0.1:{probe.getsockname()[1]}"
     daemon = serve("--listen", address, "--tls", "certs/127.0.0.1")
     infer = program(daemon)
-    infer(1)  # declares the names before the recorder comes
+    infer(2)  # declares the names before the recorder comes
     remote = ["--connect", address, "--tls", "certs/client"]
     recorder = record(processes, "--slower-than", "50ms", "--after", "300ms", "--keep", "2", *remote, name="spikes")
 
@@ -98,23 +99,6 @@ def test_over_tls_it_saves_each_spike_outlives_the_daemon_and_keeps_the_latest(s
     assert recorder.wait(TIMEOUT) == 0, recorder.err()
     assert set(layer_counts(saved(recorder, 3))) == {"conv"}
     assert sorted(slowest_ms(report_of(path)) for path in recorder.path.glob("[!.]*")) == [70, 80]
-
-
-def test_arm_nns_layers_have_their_names_in_a_capture_that_begins_after_they_were_declared(
-    armnn, processes, classifier
-):
-    recorder = record(processes, "--slower-than", "1us", "--before", "0s", "--after", "0s", name="spikes")
-    assert "no timeline is on yet" in recorder.err()
-    program = classifier(timeline=1)
-    program.run_in_step(33, armnn)
-    wait_until(recorder.out)
-    program.run_in_step(33, armnn)
-    recorder.send_signal(signal.SIGINT)
-    assert recorder.wait(TIMEOUT) == 0, recorder.err()
-    report = report_of(Path(recorder.out().splitlines()[-1].rpartition("Saved ")[2]))
-    assert report["complete"]
-    assert set(layer_counts(report)) == set(LAYERS)
-    assert not networks(report)[0]["inferences"]["first_is_cold"]
 
 
 def test_a_capture_that_does_not_fit_is_an_error_and_its_spike_is_still_told(daemon, processes, program):

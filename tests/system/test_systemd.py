@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -208,3 +209,28 @@ def test_the_metrics_unit_serves_on_loopback(machine):
     wait_until(lambda: "profiling_daemon_up 1.0" in machine.sh(f'python3 -c "{scrape}"', check=False))
     machine.sh("systemctl disable --now profiling-daemon-metrics")
     assert machine.show("Result", "profiling-daemon-metrics") == "success"
+
+
+def test_the_manuals_recipe_catches_a_services_slow_inference(machine):
+    camera = """
+import itertools, time
+from profiling_daemon import Runtime
+with Runtime() as runtime:
+    for number in itertools.count(1):
+        with runtime.span("frame"):
+            time.sleep(0.005 if number % 100 else 0.3)
+"""
+    service, options = re.findall(r"```ini\n(.*?)```", (ROOT / "docs/service.md").read_text(), re.DOTALL)
+    service = service.replace("/opt/camera/venv", "/opt/profiling-daemon") + "WorkingDirectory=/opt"
+    options = options.replace("--keep", "--after 0s --keep")
+    spikes = "profiling-daemon-spikes.service"
+    machine.sh(f"cd /etc/systemd/system; mkdir {spikes}.d; echo '{options}' >{spikes}.d/override.conf")
+    machine.sh(f"echo '{camera}' >/opt/camera.py; echo '{service}' >/etc/systemd/system/camera.service")
+    machine.sh(f"systemctl daemon-reload; systemctl enable --now {spikes}; systemctl start camera")
+    line = r"camera\S*: frame took 3.+ Saved (/\S+)"
+    found = wait_until(lambda: re.search(line, machine.sh(f"journalctl -o cat -u {spikes}")))
+    machine.sh(f"systemctl disable --now {spikes}; systemctl stop camera")
+    assert machine.show("Result", spikes) == "success"
+    report = f"profiling-daemon report {found[1]}"
+    assert "frame" in machine.sh(f"{NOBODY} --groups profiling-daemon {report}")
+    assert "Permission denied" in machine.sh(f"{NOBODY} --clear-groups {report}", check=False)
