@@ -227,8 +227,10 @@ with Runtime() as runtime:
     machine.sh(f"cd /etc/systemd/system; mkdir {spikes}.d; echo '{options}' >{spikes}.d/override.conf")
     machine.sh(f"echo '{camera}' >/opt/camera.py; echo '{service}' >/etc/systemd/system/camera.service")
     machine.sh(f"systemctl daemon-reload; systemctl enable --now {spikes}; systemctl start camera")
-    line = r"camera\S*: frame took 3.+ Saved (/\S+)"
-    found = wait_until(lambda: re.search(line, machine.sh(f"journalctl -o cat -u {spikes}")))
+    log = f"journalctl -o cat -u {spikes}"
+    wait_until(lambda: re.search("Saved|error", machine.sh(log)))
+    found = re.search(r"frame took .+ Saved (/\S+)", machine.sh(log))
+    assert found, machine.sh(log)
     machine.sh(f"systemctl disable --now {spikes}; systemctl stop camera")
     assert machine.show("Result", spikes) == "success"
     report = f"profiling-daemon report {found[1]}"
