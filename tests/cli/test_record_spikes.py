@@ -103,8 +103,9 @@ def test_over_tls_it_saves_each_spike_outlives_the_daemon_and_keeps_the_latest(s
 
 def test_a_capture_that_does_not_fit_is_an_error_and_its_spike_is_still_told(daemon, processes, program):
     infer = program(daemon)
-    small_files = limit(resource.RLIMIT_FSIZE, 1000)
+    small_files = limit(resource.RLIMIT_FSIZE, 1500)
     recorder = record(processes, "--slower-than", "5x", "--after", "0s", name="spikes", preexec_fn=small_files)
+    assert "5 times the recent median" in recorder.err()
     infer(60)
     wait_until(lambda: "error: cannot write in spikes: File too large\n" in recorder.err())
     assert re.search(r"took 60 ms.*\. Not saved\n", recorder.out())
