@@ -1,8 +1,10 @@
 """An inference's evidence, under real planted conditions. Every bound holds on a busy machine too."""
 
 import asyncio
+import contextlib
 import ctypes
 import gc
+import itertools
 import mmap
 import os
 import resource
@@ -106,17 +108,32 @@ def test_a_sleep_is_neither_work_nor_a_wait_for_a_core(runtime, only):
     assert seen["cpu_wait_ns"] < inference.duration + seen["slack_ns"] - 30 * MS
 
 
-def test_a_neighbour_on_its_core_is_a_wait(runtime, only, processes):
+@contextlib.contextmanager
+def beside_a_neighbour(processes):
     cores = os.sched_getaffinity(0)
     neighbour = processes.start(["sh", "-c", "while :; do :; done"])
     try:
         os.sched_setaffinity(neighbour.pid, {min(cores)})
         os.sched_setaffinity(0, {min(cores)})
-        with runtime.span("detect"):
-            compute(60)
+        yield
     finally:
         os.sched_setaffinity(0, cores)
         neighbour.kill()
+
+
+def test_readings_do_not_move_waits_out_of_inferences(runtime, sent, processes):
+    with beside_a_neighbour(processes):
+        for _ in range(80):
+            with runtime.span("detect"):
+                sum(range(100_000))  # unlike `compute`, it reads no CPU clock
+    inferences = sent()[0]["detect"]
+    gaps = [later.start - each.start - each.duration for each, later in itertools.pairwise(inferences)]
+    assert sum(gap > MS for gap in gaps) < 15
+
+
+def test_a_neighbour_on_its_core_is_a_wait(runtime, only, processes):
+    with beside_a_neighbour(processes), runtime.span("detect"):
+        compute(60)
     inference = only()
     seen = inference.evidence
     assert 15 * MS < seen["cpu_wait_ns"] < inference.duration + seen["slack_ns"] - 50 * MS
