@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import StrEnum, auto
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ _MAX_SHAPES = 4096
 _SHAPES = Attribute(INPUT_SHAPES, ValueType.TEXT)
 
 
-class Fact(Enum):
+class Fact(StrEnum):
     """The columns that are neither evidence nor attributes."""
 
     ID = auto()
@@ -128,9 +128,12 @@ class Tabulator:
         for found in values:
             key = found.attribute.evidence or found.attribute
             if isinstance(key, Evidence) or self._admits(key):
-                columns[key] = _blank(key, part.stop - part.start)
-                columns[key][found.index - part.start] = found.values
-        is_profiled = np.isin(batch.id[part], profiled)
+                column = _blank(key, part.stop - part.start)
+                column[found.index - part.start] = found.values
+                columns[key] = column
+        is_profiled = np.zeros(part.stop - part.start, np.bool_)
+        if len(profiled):
+            is_profiled = np.isin(batch.id[part], profiled)
         if _SHAPES in columns:  # an adapter's inference, which is itself a model's run
             is_profiled |= batch.has_children[part] & columns[_SHAPES].astype(np.bool_)
         columns[Fact.PROFILED] = np.where(is_profiled, 1, NONE)

@@ -8,6 +8,7 @@ as its batch allows, and waits under the id of the ancestor that has yet to come
     batch 3    inference 7                both are handed out
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -154,27 +155,25 @@ def layer_excesses(
     times: LayerTimes, slow: Inferences, row: int, peers: Inferences
 ) -> tuple[LayerExcess, ...]:
     """The layers in which an inference took longer than its peers. `times` comes from `of`."""
-    own = _of_one(times, slow, row)
-    others = [(_of_one(times, peers, peer), peer) for peer in range(len(peers))]
-    complete = [(found, peer) for found, peer in others if found is not None]
-    if own is None or not complete:
+    own, _, own_between = _whole_ones(times, slow.rows(slice(row, row + 1)))
+    theirs, peer_of, their_between = _whole_ones(times, peers)
+    if not len(own) or not len(theirs):
         return ()
 
     # One line for each peer. A layer that did not run in it took no time.
-    peers_own = np.zeros((len(complete), len(own) + 1), np.int64)
-    for line, (found, peer) in zip(peers_own, complete, strict=True):
-        places = np.searchsorted(own.key, found.key).clip(max=len(own) - 1)
-        is_common = own.key[places] == found.key
-        line[places[is_common]] = found.own[is_common]
-        line[-1] = peers.fact(Fact.BETWEEN_LAYERS, peer)
-    usual = np.sort(peers_own, axis=0)[(len(complete) - 1) // 2]
-    taken = np.append(own.own, slow.fact(Fact.BETWEEN_LAYERS, row))
+    peers_own = np.zeros((len(their_between), len(own) + 1), np.int64)
+    places = np.minimum(np.searchsorted(own.key, theirs.key), len(own) - 1)
+    is_common = own.key[places] == theirs.key
+    peers_own[peer_of[is_common], places[is_common]] = theirs.own[is_common]
+    peers_own[:, -1] = their_between
+    usual = np.sort(peers_own, axis=0)[(len(their_between) - 1) // 2]
+    taken = np.append(own.own, own_between)
 
     excesses = np.maximum(taken - usual, 0)
     notable = np.flatnonzero(excesses > _NOTABLE_PART * excesses.sum())
     if not len(notable):  # it is spread thinly
         notable = np.flatnonzero(excesses)
-    layers = [*own.layer, None]
+    layers = np.append(own.layer, np.array([None]))
     listed = [LayerExcess(layers[index], int(taken[index]), int(usual[index])) for index in notable]
     listed.sort(key=_rank)
     return tuple(listed[:_MAX_LISTED])
@@ -185,14 +184,18 @@ def _rank(item: LayerExcess) -> tuple[int, str, int]:
     return (-item.excess_ns, layer.name or "", layer.order) if layer else (-item.excess_ns, "", -1)
 
 
-def _of_one(times: LayerTimes, inferences: Inferences, row: int) -> LayerTimes | None:
-    """An inference's layers, or None if it has none or some are missing."""
-    between_ns = inferences.fact(Fact.BETWEEN_LAYERS, row)
-    inference = inferences.fact(Fact.ID, row)
-    first = times.owner.searchsorted(inference)
-    past = times.owner.searchsorted(inference, side="right")
-    if between_ns == NONE or first == past:
-        return None
-    found = times.rows(slice(first, past))
-    is_whole = between_ns + int(found.own.sum()) >= inferences.fact(Fact.DURATION, row)
-    return found if is_whole else None
+def _whole_ones(times: LayerTimes, inferences: Inferences) -> tuple[LayerTimes, Ints, Ints]:
+    """Leaves out the inferences that lack some of their layers, and numbers the rest from 0.
+
+    Gives their layers, the number of each layer's inference, and their times between layers.
+    """
+    firsts = times.owner.searchsorted(inferences[Fact.ID])
+    pasts = times.owner.searchsorted(inferences[Fact.ID], side="right")
+    parts = [np.arange(first, past) for first, past in zip(firsts, pasts, strict=True)]
+    in_layers = np.array([times.own[part].sum() for part in parts], np.int64)
+    between = inferences[Fact.BETWEEN_LAYERS]
+    is_whole = (between != NONE) & (between >= inferences[Fact.DURATION] - in_layers)
+    is_whole &= firsts < pasts
+    rows = np.concatenate([_NO_INTS, *itertools.compress(parts, is_whole)])
+    numbers = np.repeat(np.arange(is_whole.sum()), (pasts - firsts)[is_whole])
+    return times.rows(rows), numbers, between[is_whole]
