@@ -58,7 +58,8 @@ def runtime_line(runtime: Document) -> str:
         return warning
     if runtime["timeline_recorded"]:
         return "It has no finished inference in what this report covers."
-    return "No timeline of it was recorded."
+    # A JSON profile names no process, and a note says why it is empty.
+    return "No timeline of it was recorded." if runtime["pid"] else ""
 
 
 def runtime_warning(runtime: Document) -> str:

@@ -61,6 +61,13 @@ def test_a_usual_inference_needs_no_readings():
     assert in_ms(one_spike(35, thread(wait=30), None)) == {"cpu_wait": 25, "unknown": 5}
 
 
+def test_counters_decide_whether_a_wait_lay_inside_the_inference_or_before_it():
+    evidence = thread(cpu=10, wait=30, slack=20, slept=2)
+    inside = one_spike(35, evidence, thread(), waited=30)
+    assert (in_ms(inside), inside["estimated"]) == ({"cpu_wait": 30}, True)
+    assert in_ms(one_spike(35, evidence, thread(), waited=10)) == {"unknown": 20, "cpu_wait": 10}
+
+
 def test_a_few_usual_ones_with_readings_stand_for_all():
     run = Run()
     run.repeat(5, 5, thread())

@@ -27,6 +27,7 @@ from protocol.vocabulary import Evidence
 _LONGEST_MINOR_FAULT_NS = 250_000  # one that clears a huge page
 _LONGEST_MAJOR_FAULT_NS = 10_000_000
 _FEWEST_MINOR_FAULTS = 16
+_NOTABLE_PART = 0.1  # of the excess; less is not worth turning a measurement into an estimate
 _STALLED_PART = 0.25  # of another thread's collection; a thread that slept so long waited for it
 
 
@@ -147,7 +148,8 @@ def _divide_by_thread(
     division: Division, slow: Readings, usual: Readings, counters: Counters
 ) -> None:
     cpu, wait, rest = _pools(slow, usual)
-    own_wait_ns = wait.left_ns
+    doubtful = _doubtful_wait(slow, usual, counters, wait.left_ns, cpu.left_ns + rest.left_ns)
+    own_wait_ns = wait.left_ns + doubtful.left_ns
 
     own_collections_ns = _extra(Evidence.OWN_GC, slow, usual)
     other_collections_ns = _extra(Evidence.GC, slow, usual) - own_collections_ns
@@ -170,9 +172,11 @@ def _divide_by_thread(
         division.give(Cause.PAGE_FAULTS, rest.take(major_faults * _LONGEST_MAJOR_FAULT_NS))
 
     throttled_ns = wait.take(counters.throttled.total_ns)
+    throttled_ns += doubtful.take(counters.throttled.total_ns - throttled_ns)
     division.give(Cause.THROTTLED, throttled_ns, is_estimated=True)
     if not counters.may_be_throttled:
         division.give(Cause.CPU_WAIT, wait.take())
+        division.give(Cause.CPU_WAIT, doubtful.take(), is_estimated=True)
 
     # A thread that waits for its workers spins or sleeps, and only the process's counters show why.
     # They also count threads that have nothing to do with it, so a small rise proves nothing.
@@ -206,6 +210,19 @@ def _pools(slow: Readings, usual: Readings) -> tuple[_Pool, _Pool, _Pool]:
         _Pool(wait_ns - slack_ns - usual_wait_ns),
         _Pool(slow.rest_ns - usual_rest_ns),
     )
+
+
+def _doubtful_wait(
+    slow: Readings, usual: Readings, counters: Counters, wait_ns: int, others_ns: int
+) -> _Pool:
+    """The wait that may lie in the slack, as far as the samples around the inference show it too.
+
+    `wait_ns` and `others_ns` are what the pools already hold.
+    """
+    excess_ns = slow.duration_ns - usual.duration_ns
+    likely_ns = min(_extra(Evidence.CPU_WAIT, slow, usual), counters.wait.rise_ns)
+    doubtful_ns = min(likely_ns, excess_ns - others_ns) - wait_ns
+    return _Pool(doubtful_ns if doubtful_ns >= _NOTABLE_PART * excess_ns else 0)
 
 
 def _cause_of_rest(slow: Readings) -> Cause:
