@@ -14,7 +14,7 @@ LOWEST_TESTS = tests/protocol/test_codec.py tests/backends tests/daemon/test_con
 # The PyTorch that CI and the published figures use.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo frameworks test test-lowest lint bench fuzz soak
+.PHONY: demo frameworks test test-lowest lint bench pictures fuzz soak
 
 demo: .venv/has-base
 	$(BIN)/profiling-daemon demo
@@ -43,6 +43,9 @@ lint: .venv/has-lint .venv/has-test
 
 bench: .venv/has-bench .venv/has-test .venv/has-frameworks
 	$(BIN)/python -m benchmarks $(ROWS)
+
+pictures: .venv/has-test .venv/has-frameworks
+	$(BIN)/python -m benchmarks.pictures
 
 fuzz: .venv/has-fuzz
 	for target in parser stream capture; do $(BIN)/python -m tests.stress.fuzz $$target -max_total_time=120 || exit; done
