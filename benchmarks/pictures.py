@@ -7,6 +7,7 @@ import asyncio
 import dataclasses
 import os
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -45,14 +46,15 @@ while True:
     print(flush=True)
     time.sleep(0.04)
 """
-# Unfolds every program's tracks, and zooms to the second inference of ResNet-50.
+# Unfolds every program's tracks, and zooms to the middle inference of ResNet-50.
 ARRANGE_PERFETTO = """
 async () => {
   const { commands, trace } = window.app;
   await commands.runCommand("dev.perfetto.ToggleLeftSidebar");
   await commands.runCommand("dev.perfetto.ExpandAllGroups");
-  const found = await trace.engine.query(
-    "select ts, dur from slice where depth = 0 and name like 'ResNet%' order by ts limit 1 offset 1");
+  const found = await trace.engine.query(`
+    with inference as (select ts, dur from slice where depth = 0 and name like 'ResNet%')
+    select * from inference order by ts limit 1 offset (select count(*) / 2 from inference)`);
   const { ts, dur } = found.firstRow({ ts: 0n, dur: 0n });
   trace.scrollTo({ time: { start: ts, end: ts + dur, viewPercentage: 0.9 } });
   await waitForPerfettoIdle(1000);
@@ -84,9 +86,8 @@ def record_resnet(bench, capture):
     """The page shows the command, so that has no absolute path."""
     with bench.scene() as (_, namespace):
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-        command = ["python", "examples/resnet.py"]
-        options = {"prefix": namespace.command(), "cwd": ROOT, "env": os.environ | {"PATH": path}}
-        cli("run", "-o", capture, "--", *command, **options)
+        command = namespace.command(*CLI, "run", "-o", capture, "--", "python", "examples/resnet.py")
+        subprocess.run(command, cwd=ROOT, env=os.environ | {"PATH": path}, check=True)
 
 
 def watch_device(bench, search_model, capture):
@@ -97,7 +98,7 @@ def watch_device(bench, search_model, capture):
         start_service(processes, namespace, "search", SEARCH, search_model)
         Classifier(processes, namespace.command(bench.classifier), size=32, pause_us=30_000, timeline=1).begin(10**6)
         screen = asyncio.run(top_screen())
-        cli("record", "-o", capture, "--duration", "3s", "--counter", "CPU time")
+        cli("record", "-o", capture, "--duration", "10s", "--counter", "CPU time")
     return screen
 
 
