@@ -18,7 +18,7 @@ from huggingface_hub import snapshot_download
 from benchmarks.harness import Bench
 from profiling_daemon.address import Address
 from profiling_daemon.analysis.report import summarize
-from profiling_daemon.cli.top import Top
+from profiling_daemon.cli.top.app import Top
 from profiling_daemon.client.connection import DaemonConnection
 from profiling_daemon.exports.page import render
 from tests.adapters.onnx_models import minilm
