@@ -30,12 +30,12 @@ def operator_shares(model, run):
 resnet = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
 gpt = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
 image = torch.rand(1, 3, 224, 224)
-prompt = torch.arange(8).unsqueeze(0)
+prompts = torch.arange(64).view(8, 8)  # a batch, so that the profiler's own cost in each module is small
 with torch.profiler.profile(), torch.profiler.record_function("warm-up"):
     pass
 print(json.dumps([
     operator_shares(resnet, lambda: [resnet(image) for _ in range(10)]),
-    operator_shares(gpt, lambda: gpt.generate(prompt, min_new_tokens=40, max_new_tokens=40, do_sample=False)),
+    operator_shares(gpt, lambda: gpt.generate(prompts, min_new_tokens=10, max_new_tokens=10, do_sample=False)),
 ]))
 gc.freeze()  # nor need it run at the exit
 """
@@ -55,7 +55,7 @@ def test_shares_by_type_agree_with_pytorchs_profiler(profiled):
     report = profiled(PROGRAM, timeout=170)
     found = networks_by_name(report)
     counts = {name: network["inferences"]["count"] for name, network in found.items()}
-    assert counts == {"ResNetForImageClassification": 10, "GPT2LMHeadModel": 40}
+    assert counts == {"ResNetForImageClassification": 10, "GPT2LMHeadModel": 10}
     for name, operators, theirs in zip(
         ("ResNetForImageClassification", "GPT2LMHeadModel"), (RESNET, GPT), report["result"], strict=True
     ):
