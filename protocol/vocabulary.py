@@ -81,6 +81,7 @@ class Evidence(StrEnum):
     INVOLUNTARY_SWITCHES = "involuntary_switches"
     SLACK = "slack_ns"  # how much longer than the inference the time between the readings was
     SHARED = "shared_thread"  # 1 if other tasks may have run in the thread meanwhile, or else 0
+    HELD = "held_ns"  # with SHARED: the part of the inference in which no other task can have run
     GC = "gc_ns"  # the part of the inference in which any thread was collecting garbage
     OWN_GC = "own_gc_ns"  # the part of GC in which its own thread was
 

@@ -237,6 +237,7 @@ COLUMNS = (
     _evidence_column(Evidence.INVOLUNTARY_SWITCHES),
     _evidence_column(Evidence.SLACK),
     _evidence_column(Evidence.SHARED),
+    _evidence_column(Evidence.HELD),
     _evidence_column(Evidence.GC),
     _evidence_column(Evidence.OWN_GC),
 )

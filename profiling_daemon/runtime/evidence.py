@@ -22,6 +22,7 @@ from time import monotonic_ns
 
 from profiling_daemon.runtime.garbage import Collections
 from profiling_daemon.runtime.task_switches import switch_count
+from profiling_daemon.runtime.tenure import Tenure
 from profiling_daemon.runtime.thread_usage import (
     NO_USAGE,
     Usage,
@@ -48,11 +49,12 @@ _NO_COUNT = ctypes.c_uint32()
 # The program's threads make these, so they are bare tuples.
 # What stands for its thread, when it was taken, the thread's CPU time, and its other totals.
 Reading = tuple[object, int, int | None, Usage]
-# An inference's first and last readings, the slack, and whether its thread switched tasks.
-Observation = tuple[Reading, Reading, int, bool]
+# An inference's first and last readings, the slack, whether its thread switched tasks, and if so
+# for how long the inference is known to have held it.
+Observation = tuple[Reading, Reading, int, bool, int | None]
 
 NO_READING: Reading = (None, 0, None, NO_USAGE)
-_WITHOUT_READINGS: Observation = (NO_READING, NO_READING, 0, False)
+_WITHOUT_READINGS: Observation = (NO_READING, NO_READING, 0, False, None)
 
 
 class Budget:
@@ -85,12 +87,21 @@ class Budget:
 class Witness:
     """Observes the inferences of one thread, and is used only in that thread."""
 
-    __slots__ = ("_budget", "_collections", "_token", "reading", "recent_until", "switches")
+    __slots__ = (
+        "_budget",
+        "_collections",
+        "_token",
+        "has_tasks",
+        "reading",
+        "recent_until",
+        "switches",
+    )
 
     def __init__(self, budget: Budget, collections: Collections) -> None:
         self.reading = NO_READING  # the latest
         self.recent_until = 0
         self.switches = _NO_COUNT
+        self.has_tasks = False  # an inference has shared the thread, so later ones need a `Tenure`
         self._budget = budget
         self._collections = collections
         self._token = object()  # a thread's id could be given to another
@@ -129,7 +140,7 @@ class Witness:
         return start
 
     def close(
-        self, start: int, first: Reading, switches: int, end: int
+        self, start: int, first: Reading, switches: int, end: int, tenure: Tenure | None = None
     ) -> tuple[int, Observation | None]:
         """Takes what `open` gave, and the time. Returns the inference's end, and what was seen.
 
@@ -148,18 +159,25 @@ class Witness:
         last = (token, last_taken, cpu_ns, read_usage(earlier))
         self.reading = last
         self.recent_until = last_taken + budget.recent_ns
-        is_shared = self.switches is _NO_COUNT or self.switches.value != switches
+        has_switched = self.switches.value != switches
+        is_shared = has_switched or self.switches is _NO_COUNT
+        held_ns = None
+        if has_switched:
+            self.has_tasks = True
+            if tenure is not None:
+                tenure.mark(self.switches, last_taken)
+                held_ns = tenure.held_ns
         now = monotonic_ns()
         budget.spend(last_taken, now)
         slack_ns = (start - first_taken) + (now - last_taken)
-        return last_taken, (first, last, slack_ns, is_shared)
+        return last_taken, (first, last, slack_ns, is_shared, held_ns)
 
 
 def thread_evidence(observation: Observation) -> dict[Evidence, int]:
     """What an inference's readings say, if it has any."""
     if observation is _WITHOUT_READINGS:
         return {}
-    first_reading, last_reading, slack_ns, is_shared = observation
+    first_reading, last_reading, slack_ns, is_shared, held_ns = observation
     _, _, first_cpu_ns, first = first_reading
     _, _, last_cpu_ns, last = last_reading
     evidence = used_between(first, last)
@@ -170,4 +188,6 @@ def thread_evidence(observation: Observation) -> dict[Evidence, int]:
             evidence[Evidence.SYSTEM] = cpu_ns
     evidence[Evidence.SLACK] = slack_ns
     evidence[Evidence.SHARED] = is_shared
+    if held_ns is not None:
+        evidence[Evidence.HELD] = held_ns
     return evidence

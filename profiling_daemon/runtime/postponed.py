@@ -81,13 +81,16 @@ class Postponed:
             self._first_reading = reading if in_this_thread else NO_READING
         else:
             self._start = monotonic_ns()
+            if self._parent is not None:
+                self._parent._mark(self._start)
         return self._start
 
     def stop(self) -> int:
         """Returns the time, as the execution ends. Any thread may call it."""
         end = monotonic_ns()
-        is_inference = self._parent is None or self._parent._end
-        if self._start and is_inference:
+        if self._parent is not None and not self._parent._end:
+            self._parent._mark(end)
+        elif self._start:
             end, self._observation = self._tracer.observe(
                 self._start, self._first_reading, self._switches, end
             )

@@ -2,7 +2,8 @@
 
 A span's cost is paid by the program, so it does as little as it can. On entry it finds its parent,
 and on exit it joins the `Tracer`'s queue. All the rest is left to the `Encoder`, in another thread.
-An outermost span also turns to its thread's `Witness`, which gathers its evidence.
+An outermost span also turns to its thread's `Witness`, which gathers its evidence. In a thread
+with tasks, each span's start and end also go to its inference's `Tenure`.
 
 Each thread or task knows only the last span that it entered. A span that ends is merely marked so,
 and the next one skips ended spans in looking for its parent:
@@ -34,6 +35,7 @@ from profiling_daemon.runtime.garbage import Collections
 from profiling_daemon.runtime.instruments import Instrument
 from profiling_daemon.runtime.interrupts import catches_everywhere
 from profiling_daemon.runtime.native import thread
+from profiling_daemon.runtime.tenure import Tenure
 from profiling_daemon.runtime.tripwire import Tripwire
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -73,6 +75,7 @@ class Span:
         "_start",
         "_subject",
         "_switches",
+        "_tenure",
         "_thread",
         "_tracer",
     )
@@ -85,6 +88,7 @@ class Span:
     _parent: "Span | None"
     _start: int  # 0 if nobody listened, and the rest is then not needed
     _thread: int
+    _tenure: Tenure | None  # its inference's
     _outlived: bool  # it ended after its parent, and `_parent` only leads later spans to theirs
     _sent: Place | None
     # Set only for an inference.
@@ -121,9 +125,13 @@ class Span:
                     self._first_reading = witness.reading
                     self._switches = witness.switches.value
                     self._observation = None
+                    self._tenure = Tenure(witness.switches, start) if witness.has_tasks else None
                     self._start = start
                 else:
+                    self._tenure = parent._tenure if parent._start else None
                     self._start = monotonic_ns()
+                    if self._tenure is not None:
+                        self._mark(self._start)
             return self
         except BaseException:
             self._abandon()
@@ -140,6 +148,8 @@ class Span:
                 self._leave_parent(end)
             self._end = end
             if self._start:
+                if self._tenure is not None:
+                    self._mark(end)
                 tracer = self._tracer
                 if tracer.enabled and len(tracer.queue) < tracer.capacity:
                     tracer.queue.append(self)  # what `put` would do, without the call
@@ -204,8 +214,15 @@ class Span:
 
     def _observe(self, first: Reading, switches: int, end: int) -> int:
         """Keeps what was seen of an inference that has just ended, and returns its end."""
-        end, self._observation = self._tracer.observe(self._start, first, switches, end)
+        end, self._observation = self._tracer.observe(
+            self._start, first, switches, end, self._tenure
+        )
         return end
+
+    def _mark(self, now: int) -> None:
+        """Tells its inference's tenure, if it has one, that the inference is running."""
+        if self._start and self._tenure is not None:
+            self._tenure.mark(self._tracer.thread.witness.switches, now)
 
     def _leave_parent(self, end: int) -> None:
         """Lets go of the ended spans around it. Tasks that each start the next would keep all."""
@@ -263,6 +280,8 @@ class MeasuredSpan(Span):
                     end = self._observe(self._first_reading, self._switches, end)
             elif self._parent._end:
                 self._leave_parent(end)
+            else:
+                self._mark(end)
             self._end = end
             return self._stop_and_queue()
         except BaseException:
@@ -417,12 +436,12 @@ class Tracer:
         return span
 
     def observe(
-        self, start: int, first: Reading, switches: int, end: int
+        self, start: int, first: Reading, switches: int, end: int, tenure: Tenure | None = None
     ) -> tuple[int, Observation | None]:
         """Has this thread's witness close an inference, unless nobody listens any more."""
         if not self.enabled:
             return end, None
-        return self.thread.witness.close(start, first, switches, end)
+        return self.thread.witness.close(start, first, switches, end, tenure)
 
     def put(self, item: Item) -> None:
         """Queues an item, if anyone listens. A full queue drops its oldest."""

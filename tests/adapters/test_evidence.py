@@ -47,7 +47,7 @@ def test_every_way_of_running_has_evidence(profiled, home):
 
     # One of ONNX Runtime's own threads runs it, so the caller's readings would be wrong.
     assert seen.pop("queued.onnx").keys() == {"gc_ns", "own_gc_ns"}
-    everything = {name.value for name in Evidence}
+    everything = {name.value for name in Evidence} - {"held_ns"}
     names = ("postponed.onnx", "plain.onnx", "adder.tflite", "Sequential")
     assert {name: found.keys() for name, found in seen.items()} == dict.fromkeys(names, everything)
     assert all(found["cpu_ns"] > 0 and not found["shared_thread"] for found in seen.values())

@@ -157,6 +157,23 @@ def test_a_task_is_not_charged_with_its_threads_time():
     assert in_ms(collected) == {"garbage_collection": 25, "unknown": 5}
 
 
+@pytest.mark.parametrize(
+    ("held", "seen", "causes"),
+    [
+        (85, thread(cpu=95, shared=1), {"work": 80, "unknown": 10}),
+        (5, thread(cpu=95, shared=1), {"unknown": 90}),
+        (85, thread(cpu=95, system=80, faults=9000, shared=1), {"page_faults": 70, "unknown": 20}),
+        (55, thread(cpu=95, system=40, faults=9000, shared=1), {"work": 10, "unknown": 80}),
+        (94, thread(cpu=5, slept=9, shared=1), {"blocked": 85, "unknown": 5}),
+        (55, thread(cpu=55, slept=1, shared=1), {"work": 10, "blocked": 35, "unknown": 45}),
+        (94, thread(cpu=5, gc=90, slept=9, shared=1), {"garbage_collection": 90}),
+    ],
+    ids=["its work", "another's work", "its faults", "doubtful faults", "a lock", "work and a sleep", "a collection"],
+)
+def test_a_task_is_charged_with_what_must_have_fallen_while_it_held_its_thread(held, seen, causes):
+    assert in_ms(one_spike(95, {**seen, Evidence.HELD: held * MS}, thread(shared=1))) == causes
+
+
 def test_a_task_is_blocked_while_its_whole_thread_sleeps():
     item = one_spike(45, thread(cpu=15, slept=1, shared=1), thread(shared=1))
     assert in_ms(item) == {"blocked": 25, "unknown": 15}

@@ -26,7 +26,7 @@ from tests.reports import report_of
 from tests.synthetic import write_packets
 
 MS = 1_000_000
-EVERYTHING = {name.value for name in Evidence}
+EVERYTHING = {name.value for name in Evidence} - {"held_ns"}  # which only a task that gave way has
 OF_COLLECTIONS = {"gc_ns", "own_gc_ns"}
 OF_GETRUSAGE = {"system_ns", "minor_faults", "major_faults", "voluntary_switches", "involuntary_switches"}
 
@@ -261,6 +261,34 @@ def test_a_thread_is_shared_only_if_the_task_gave_way(runtime, sent, run):
         "never waits": 0,
         "waits": 1,
     }
+
+
+@pytest.mark.parametrize("layer", ["span", "instrument", "postponed"])
+def test_a_task_holds_its_thread_for_its_own_work_and_not_for_anothers(runtime, sent, layer):
+    def own_work():
+        if layer == "postponed":
+            place = runtime.postpone()
+            start = place.start()
+            compute(10)
+            place.settle(Execution("own", start, place.stop()))
+        else:
+            with runtime.span("own", [CpuTimer()] if layer == "instrument" else ()):
+                compute(10)
+
+    async def request():
+        with runtime.span("request"):
+            await asyncio.sleep(0)
+            own_work()
+            with runtime.span("waits"):
+                asyncio.get_running_loop().call_soon(compute, 20)
+                await asyncio.sleep(0)
+            await asyncio.to_thread(own_work)  # a layer, whose thread is not the task's
+
+    for _ in range(2):
+        asyncio.run(request())
+    first, later = sent()[0]["request"]
+    assert "held_ns" not in first.evidence  # the thread was not yet known to have tasks
+    assert 10 * MS <= later.evidence["held_ns"] <= later.duration - 20 * MS
 
 
 def test_without_a_count_of_switches_every_thread_may_be_shared(runtime, only, monkeypatch):

@@ -14,7 +14,8 @@ The rest is 30 ms. The collection claims 28, and 2 are `blocked`.
 
 Without readings of its own thread, all the time is in one pool. Only collections and the process's
 sampled counters claim from that, and what is left is `unknown`. The same goes for a task that
-shares its thread, except that it was surely `blocked` while the whole thread slept.
+shares its thread, except that it was surely `blocked` while the whole thread slept. But the time in
+which a task is known to have held its thread is divided first, as an inference of its own.
 """
 
 from collections.abc import Mapping
@@ -109,6 +110,8 @@ def divide(slow: Readings, usual: Readings, counters: Counters) -> Division:
     division = Division()
     if slow.has_own_thread:
         _divide_by_thread(division, slow, usual, counters)
+    elif Evidence.HELD in slow.evidence and Evidence.CPU in slow.evidence:
+        _divide_task(division, slow, usual, counters)
     else:
         _divide_by_process(division, slow, usual, counters)
     division.fit(max(slow.duration_ns - usual.duration_ns, 0))
@@ -142,6 +145,32 @@ def _divide_by_process(
     if Evidence.CPU in slow.evidence and _cause_of_rest(slow) is Cause.BLOCKED:
         claimed_ns = sum(division.parts.values())
         division.give(Cause.BLOCKED, time.take(slow.rest_ns - usual.duration_ns - claimed_ns))
+
+
+def _divide_task(division: Division, slow: Readings, usual: Readings, counters: Counters) -> None:
+    """Divides the time in which a task held its thread, then adds what is known of the whole."""
+    _divide_by_thread(division, _while_held(slow), usual, counters)
+    time = _Pool(slow.duration_ns - usual.duration_ns - sum(division.parts.values()))
+    whole = Division()
+    _divide_by_process(whole, slow, usual, counters)
+    for cause, part_ns in whole.parts.items():
+        more_ns = time.take(part_ns - division.parts.get(cause, 0))
+        division.give(cause, more_ns, is_estimated=cause in whole.estimated)
+
+
+def _while_held(task: Readings) -> Readings:
+    """A task's readings, with all that other tasks may have had as slack."""
+    evidence = dict(task.evidence)
+    held_ns = min(evidence[Evidence.HELD], task.duration_ns)
+    away_ns = task.duration_ns - held_ns
+    slack_ns = evidence.get(Evidence.SLACK, 0) + away_ns
+    # Time in faults that may have been another task's is neither this one's faults nor its work.
+    has_faults = evidence.get(Evidence.MINOR_FAULTS, 0) >= _FEWEST_MINOR_FAULTS
+    if has_faults and Evidence.SYSTEM in evidence:
+        doubtful_ns = min(evidence[Evidence.SYSTEM], away_ns)
+        evidence[Evidence.SYSTEM] -= doubtful_ns
+        slack_ns += doubtful_ns
+    return Readings(held_ns, {**evidence, Evidence.SLACK: slack_ns, Evidence.SHARED: 0})
 
 
 def _divide_by_thread(
