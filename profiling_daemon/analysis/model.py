@@ -444,6 +444,8 @@ class Selection:
     skip: int = 0  # how many of each network's first inferences to leave out
     from_ns: int = 0  # counted from the capture's start
     to_ns: int | None = None
+    # Skips fewer of a network that has few: at most a fifth, rounded up, and never its only one.
+    sparing: bool = False
 
     def __post_init__(self) -> None:
         if self.skip < 0:

@@ -11,6 +11,7 @@ inferences began first, since they are reported as they end; and what each layer
 """
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -56,6 +57,8 @@ def read_selected(
     first = read_file(path, lambda position: progress(position // 2))
     with contextlib.closing(Ancestry()) as ancestry:
         survey = _Survey(first, selection.skip, ancestry)
+        if selection.sparing:
+            survey.spare_short_networks()
         if selection.is_stretch and not survey.has_starts:
             raise CaptureError(
                 f"cannot take a stretch of {path}: it says how long inferences took, but not when. "
@@ -81,7 +84,9 @@ def describe(selected: Selected) -> str:
         start = format_duration(selected.start_ns - selected.capture_start_ns)
         end = format_duration(selected.end_ns - selected.capture_start_ns)
         terms.append(f"from {start if selection.from_ns else 'the start'} to {end}")
-    if selection.skip:
+    if selection.sparing:
+        terms.append("without warm-up")
+    elif selection.skip:
         terms.append(f"without each network's first {selection.skip:,}")
     count = f"{selected.inferences:,}" if selected.inferences else "none"
     text = f"Selected {count} of {plural(total, 'inference')}: {', '.join(terms)}."
@@ -100,6 +105,7 @@ class _Survey:
         self._extent: list[int] = []  # of the executions
         # Of each network, the start and id of the inferences to skip, in that order.
         self.skipped: dict[int, Ints] = {}
+        self._counts: defaultdict[int, int] = defaultdict(int)  # of each network's inferences
         self.last_start_ns: dict[int, int] = {}  # of each runtime's executions
         self.longest_ns: dict[int, int] = {}
         self.summary = Summary(self._taking_executions(findings), explain=False)
@@ -107,6 +113,14 @@ class _Survey:
         times = [time for time in known if time is not None]
         self.start_ns = min(times, default=0)
         self.end_ns = max(times, default=0)
+
+    def spare_short_networks(self) -> None:
+        """Skips at most a fifth of each network's inferences, and never its only one."""
+        self.skipped = {
+            network: earliest[: math.ceil(self._counts[network] / 5)]
+            for network, earliest in self.skipped.items()
+            if self._counts[network] > 1
+        }
 
     def _taking_executions(self, findings: Iterable[Finding]) -> Iterator[Finding]:
         """Passes the rest on. Adding executions up is most of a summary's cost."""
@@ -133,6 +147,7 @@ class _Survey:
                     self._add_inferences(network, batch.start[part], batch.id[part])
 
     def _add_inferences(self, network: int, starts: Ints, ids: Ints) -> None:
+        self._counts[network] += len(starts)
         earliest = self.skipped.get(network, np.empty((0, 2), np.int64))
         if len(earliest) == self._skip and starts.min() > earliest[-1, 0]:
             return
