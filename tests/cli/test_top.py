@@ -82,7 +82,7 @@ async def test_a_real_runtime_from_its_arrival_through_its_timeline_to_its_depar
 async def test_a_python_program_has_rates_and_notes_and_needs_no_warning(daemon):
     async def serve(runtime):
         counter = runtime.counter("network_inferences", "Net")
-        conv = runtime.layer("conv", backend="CUDA launch")
+        conv = runtime.layer("a.long.path." * 6 + "conv", backend="CUDA launch")
         while True:
             counter.add(2)
             with runtime.span("Net"), conv.span():
@@ -97,7 +97,7 @@ async def test_a_python_program_has_rates_and_notes_and_needs_no_warning(daemon)
             await screen.shows(r"app_\d+ +[1-9][^\n]* off.*Net: [1-9][\d.]* inferences a second")
             await screen.shows(re.escape(r"[b]Only launches\x1b are timed."))
             await screen.press("t")
-            await screen.shows(r"layers cover \d+ of \d+ inferences.*conv +CUDA launch")
+            await screen.shows(r"layers cover \d+ of \d+ inferences.*…\S*conv +CUDA launch")
             assert "Arm NN" not in str(screen)
         serving.cancel()
 

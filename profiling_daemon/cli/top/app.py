@@ -339,7 +339,7 @@ class Top(App[None]):
         if not self._connection.connected:
             self._detail.update("")
         elif runtime:
-            self._detail.update(layers.panel(runtime, self._matches, self.size.height))
+            self._detail.update(layers.panel(runtime, self._matches, self.size))
         elif self._recent.runtimes:
             self._detail.update(cell(_NO_MATCH))
         else:

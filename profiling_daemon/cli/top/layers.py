@@ -5,11 +5,14 @@ from collections.abc import Callable, Sequence
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
+from textual.geometry import Size
 
 from profiling_daemon.analysis.model import Network, backend_of, network_of
 from profiling_daemon.analysis.recent import NetworkFigures, RecentRuntime, SubjectFigures
 from profiling_daemon.cli.grids import share_bar
+from profiling_daemon.cli.shorten import shortened
 from profiling_daemon.cli.tables import cell
+from profiling_daemon.cli.top.widgets import spare_width
 from profiling_daemon.exports.grid import Share
 from profiling_daemon.exports.report_text import BETWEEN_LAYERS, UNKNOWN
 from profiling_daemon.quantities import format_duration, format_number
@@ -20,13 +23,13 @@ _MOST_NETWORKS = 4
 _BACKEND_WIDTH = 16  # a backend may be all that tells two rows apart
 
 
-def panel(runtime: RecentRuntime, matches: Callable[[str | None], bool], most_rows: int) -> Group:
+def panel(runtime: RecentRuntime, matches: Callable[[str | None], bool], size: Size) -> Group:
     """`matches` says whether a name passes the filter."""
-    return Group(*_network_lines(runtime.networks()), _layers(runtime, matches, most_rows))
+    return Group(*_network_lines(runtime.networks()), _layers(runtime, matches, size))
 
 
 def _layers(
-    runtime: RecentRuntime, matches: Callable[[str | None], bool], most_rows: int
+    runtime: RecentRuntime, matches: Callable[[str | None], bool], size: Size
 ) -> RenderableType:
     """A table of a runtime's layers, or why there is none."""
     rows = runtime.subjects()
@@ -36,7 +39,7 @@ def _layers(
             for figures in rows
             if matches(runtime.info.name) or matches(figures.subject.name)
         ]
-        return _layer_table(rows, shown[:most_rows])
+        return _layer_table(rows, shown[: size.height], size.width)
     if runtime.has_untimed_inferences:
         return cell(" Arm NN's asynchronous Execute times neither inferences nor layers.")
     if runtime.info.timeline:
@@ -61,15 +64,18 @@ def _network_lines(networks: Sequence[NetworkFigures]) -> list[Text]:
     return lines
 
 
-def _layer_table(rows: Sequence[SubjectFigures], shown: Sequence[SubjectFigures]) -> Table:
+def _layer_table(
+    rows: Sequence[SubjectFigures], shown: Sequence[SubjectFigures], width: int
+) -> Table:
     """A table of the rows in `shown`, with their shares of all `rows`."""
     whole_ns = sum(figures.own_ns for figures in rows) or 1
     several_networks = len({network_of(figures.subject) for figures in rows}) > 1
     table = Table(box=None, header_style="bold", expand=True)
     table.add_column("Layer", ratio=1, no_wrap=True)
-    table.add_column("Backend", no_wrap=True, max_width=_BACKEND_WIDTH)
+    table.add_column("Backend", no_wrap=True)
     for header in ("Count", "Share", "p50", "p99"):
         table.add_column(header, justify="right", no_wrap=True)
+    lines = []
     for figures in shown:
         subject = figures.subject
         if figures.is_undivided:
@@ -85,5 +91,15 @@ def _layer_table(rows: Sequence[SubjectFigures], shown: Sequence[SubjectFigures]
         if several_networks and network:
             name = f"{network.title}: {name}"
         share = share_bar(Share(figures.own_ns / whole_ns), _SHARE_BAR_WIDTH)
-        table.add_row(cell(name), cell(backend_of(subject)), f"{figures.count:,}", share, *times)
+        backend = cell(backend_of(subject))
+        backend.truncate(_BACKEND_WIDTH, overflow="ellipsis")
+        lines.append([cell(name), backend, cell(f"{figures.count:,}"), share, *map(cell, times)])
+
+    headers = [cell(column.header) for column in table.columns]
+    _, *widths = (
+        max(text.cell_len for text in texts) for texts in zip(headers, *lines, strict=True)
+    )
+    short = shortened((line[0].plain for line in lines), spare_width(width, widths))
+    for title, *others in lines:
+        table.add_row(Text(short.get(title.plain, title.plain)), *others)
     return table
