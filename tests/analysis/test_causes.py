@@ -118,6 +118,13 @@ def test_workers_may_wait_for_a_core_while_the_caller_does_not(evidence):
     assert "(estimated), while ffmpeg" in headline(item)
 
 
+def test_a_thread_that_polls_for_the_lock_is_blocked_unless_other_processes_had_the_cores():
+    polling = thread(slept=6)
+    assert in_ms(one_spike(35, polling, thread(), waited=30)) == {"blocked": 30}
+    assert in_ms(one_spike(35, polling, thread(), waited=30, beside=FFMPEG)) == {"cpu_wait": 30}
+    assert in_ms(one_spike(35, thread(slept=1), thread(), waited=30)) == {"cpu_wait": 30}
+
+
 def test_a_wait_that_the_process_always_has_explains_no_spike():
     run = Run()
     run.repeat(100, 5, thread(), waited=3)
@@ -164,7 +171,7 @@ def test_a_task_is_not_charged_with_its_threads_time():
         (5, thread(cpu=95, shared=1), {"unknown": 90}),
         (85, thread(cpu=95, system=80, faults=9000, shared=1), {"page_faults": 70, "unknown": 20}),
         (55, thread(cpu=95, system=40, faults=9000, shared=1), {"work": 10, "unknown": 80}),
-        (94, thread(cpu=5, slept=9, shared=1), {"blocked": 85, "unknown": 5}),
+        (94, thread(cpu=5, slept=9, shared=1), {"blocked": 89, "unknown": 1}),
         (55, thread(cpu=55, slept=1, shared=1), {"work": 10, "blocked": 35, "unknown": 45}),
         (94, thread(cpu=5, gc=90, slept=9, shared=1), {"garbage_collection": 90}),
     ],
@@ -177,6 +184,8 @@ def test_a_task_is_charged_with_what_must_have_fallen_while_it_held_its_thread(h
 def test_a_task_is_blocked_while_its_whole_thread_sleeps():
     item = one_spike(45, thread(cpu=15, slept=1, shared=1), thread(shared=1))
     assert in_ms(item) == {"blocked": 25, "unknown": 15}
+    usually_computes = {**thread(shared=1), Evidence.HELD: 4 * MS}
+    assert in_ms(one_spike(45, thread(cpu=15, slept=1, shared=1), usually_computes)) == {"blocked": 29, "unknown": 11}
 
 
 times = st.integers(0, 200 * MS)

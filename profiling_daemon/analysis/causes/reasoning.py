@@ -29,6 +29,7 @@ _LONGEST_MINOR_FAULT_NS = 250_000  # one that clears a huge page
 _LONGEST_MAJOR_FAULT_NS = 10_000_000
 _FEWEST_MINOR_FAULTS = 16
 _NOTABLE_PART = 0.1  # of the excess; less is not worth turning a measurement into an estimate
+_LOCK_POLL_NS = 6_000_000  # a thread that waits for the interpreter's lock wakes after 5 ms
 _STALLED_PART = 0.25  # of another thread's collection; a thread that slept so long waited for it
 
 
@@ -54,6 +55,13 @@ class Readings:
         busy_ns = self.evidence[Evidence.CPU] + self.evidence.get(Evidence.CPU_WAIT, 0)
         return self.duration_ns - busy_ns
 
+    @property
+    def least_own_cpu_ns(self) -> int:
+        """The part of its thread's CPU time that cannot have been another task's."""
+        held_ns = self.evidence.get(Evidence.HELD, 0) if self.is_shared else self.duration_ns
+        away_ns = max(self.duration_ns - held_ns, 0)
+        return max(min(self.evidence.get(Evidence.CPU, 0), self.duration_ns) - away_ns, 0)
+
 
 @dataclass(frozen=True, slots=True)
 class Sampled:
@@ -70,6 +78,7 @@ class Counters:
     throttled: Sampled = Sampled()
     # The process has been throttled, and no sample says whether it was at this time.
     may_be_throttled: bool = False
+    neighbours_ns: int = 0  # the CPU time that other processes were seen to use meanwhile
 
 
 @dataclass(slots=True)
@@ -144,7 +153,8 @@ def _divide_by_process(
 
     if Evidence.CPU in slow.evidence and _cause_of_rest(slow) is Cause.BLOCKED:
         claimed_ns = sum(division.parts.values())
-        division.give(Cause.BLOCKED, time.take(slow.rest_ns - usual.duration_ns - claimed_ns))
+        usual_ns = usual.duration_ns - usual.least_own_cpu_ns
+        division.give(Cause.BLOCKED, time.take(slow.rest_ns - usual_ns - claimed_ns))
 
 
 def _divide_task(division: Division, slow: Readings, usual: Readings, counters: Counters) -> None:
@@ -210,7 +220,11 @@ def _divide_by_thread(
     # A thread that waits for its workers spins or sleeps, and only the process's counters show why.
     # They also count threads that have nothing to do with it, so a small rise proves nothing.
     stopped_ns = max(counters.throttled.rise_ns - throttled_ns, 0)
-    workers_wait_ns = max(counters.wait.rise_ns - own_wait_ns, stopped_ns)
+    others_wait_ns = counters.wait.rise_ns - own_wait_ns
+    if rest.left_ns > cpu.left_ns and _may_have_waited_for_the_lock(slow):
+        # The lock's holder and the workers may only have kept each other from the cores.
+        others_wait_ns = min(others_wait_ns, counters.neighbours_ns - own_wait_ns)
+    workers_wait_ns = max(others_wait_ns, stopped_ns)
     if 2 * workers_wait_ns >= cpu.left_ns + rest.left_ns:
         stalled_ns = rest.take(workers_wait_ns)
         stalled_ns += cpu.take(workers_wait_ns - stalled_ns)
@@ -226,7 +240,7 @@ def _pools(slow: Readings, usual: Readings) -> tuple[_Pool, _Pool, _Pool]:
     """The extra CPU time, wait and rest. Each is the least that the readings allow."""
     cpu_ns = slow.evidence[Evidence.CPU]
     wait_ns = slow.evidence.get(Evidence.CPU_WAIT, 0)
-    if usual.has_own_thread:
+    if Evidence.CPU in usual.evidence:  # if it is a task, it had at most what its thread had
         usual_cpu_ns = min(usual.evidence[Evidence.CPU], usual.duration_ns)
         usual_wait_ns = min(usual.evidence.get(Evidence.CPU_WAIT, 0), usual.duration_ns)
         usual_rest_ns = max(usual.duration_ns - usual_cpu_ns - usual_wait_ns, 0)
@@ -252,6 +266,11 @@ def _doubtful_wait(
     likely_ns = min(_extra(Evidence.CPU_WAIT, slow, usual), counters.wait.rise_ns)
     doubtful_ns = min(likely_ns, excess_ns - others_ns) - wait_ns
     return _Pool(doubtful_ns if doubtful_ns >= _NOTABLE_PART * excess_ns else 0)
+
+
+def _may_have_waited_for_the_lock(slow: Readings) -> bool:
+    """Whether a thread woke as often as one does that waits for the interpreter's lock."""
+    return slow.evidence.get(Evidence.VOLUNTARY_SWITCHES, 0) * _LOCK_POLL_NS >= slow.rest_ns
 
 
 def _cause_of_rest(slow: Readings) -> Cause:

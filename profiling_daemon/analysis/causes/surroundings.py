@@ -7,7 +7,7 @@ overlaps must share that.
 
 import bisect
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -83,17 +83,12 @@ class Surroundings:
             _sampled(wait, usual.wait, threads, rivals, index),
             _sampled(throttled, usual.throttled, threads, rivals, index),
             may_be_throttled=limit is not None and limit.has_counted and throttled is None,
+            neighbours_ns=sum(each.cpu_ns for each in self._neighbours_between(*span)),
         )
 
     def neighbours(self, start_ns: int, end_ns: int) -> tuple[Neighbour, ...]:
         """The processes that used most while the runtime was short of CPU, between two times."""
-        found = []
-        for shortage in _overlapping(self.shortages, start_ns, end_ns):
-            overlap_ns = min(end_ns, shortage.end_ns) - max(start_ns, shortage.start_ns)
-            length_ns = max(shortage.end_ns - shortage.start_ns, 1)
-            for each in shortage.neighbours:
-                found.append(Neighbour(each.name, each.pid, each.cpu_ns * overlap_ns // length_ns))
-        ranked = busiest(found)
+        ranked = busiest(self._neighbours_between(start_ns, end_ns))
         return tuple(each for each in ranked if each.cpu_ns > ranked[0].cpu_ns // 4)
 
     def lost_data(self, start_ns: int, end_ns: int) -> bool:
@@ -106,6 +101,14 @@ class Surroundings:
         windows = [history.window(start_ns, end_ns) for history in self.frequencies.values()]
         fastest = max((window.rate for window in windows if window), default=math.inf)
         return fastest < _DROPPED_FREQUENCY * max(usual.frequencies.values(), default=0)
+
+    def _neighbours_between(self, start_ns: int, end_ns: int) -> Iterator[Neighbour]:
+        """Each neighbour of each shortage, with the part of its CPU time that fell between them."""
+        for shortage in _overlapping(self.shortages, start_ns, end_ns):
+            overlap_ns = min(end_ns, shortage.end_ns) - max(start_ns, shortage.start_ns)
+            length_ns = max(shortage.end_ns - shortage.start_ns, 1)
+            for each in shortage.neighbours:
+                yield Neighbour(each.name, each.pid, each.cpu_ns * overlap_ns // length_ns)
 
     def _window(self, name: str, span: Stretch) -> Window | None:
         return self.histories[name].window(*span) if name in self.histories else None

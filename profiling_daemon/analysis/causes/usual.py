@@ -60,13 +60,18 @@ class Peers:
 
     @functools.cached_property
     def readings(self) -> Readings:
-        """The median of each kind of evidence. A producer may have read it on only a few."""
+        """The median of each kind of evidence. A producer may have read it on only a few.
+
+        A thread's readings are of those that had it alone, unless most shared it.
+        """
         durations = self.table[Fact.DURATION]
         is_ordinary = durations <= _SIMILAR * median(durations)
-        is_alone = is_ordinary & (self.table[Evidence.SHARED] != 1)
+        is_shared = is_ordinary & (self.table[Evidence.SHARED] == 1)
+        is_alone = is_ordinary & (self.table[Evidence.SHARED] == 0)
+        is_like_most = is_shared if is_shared.sum() > is_alone.sum() else is_ordinary & ~is_shared
         evidence = {}
         for kind in Evidence:
-            values = self.table[kind][is_ordinary if kind in _OF_ANY_THREAD else is_alone]
+            values = self.table[kind][is_ordinary if kind in _OF_ANY_THREAD else is_like_most]
             known = values[values != NONE]
             if len(known) >= min(_ENOUGH_PEERS, is_ordinary.sum()):
                 evidence[kind] = median(known)
