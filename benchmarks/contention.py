@@ -40,7 +40,8 @@ def contention(bench):
             environment = {**os.environ, "PROFILING_DAEMON_RUNTIME_ADDRESS": f"unix:{processes.home}/runtimes"}
             processes.python(PROGRAM.format(core=core, threads=threads), env=environment)
             daemon.runtimes(1, timeline="application")
-            counters = x.FollowCounters(100_000, ("*_process/*",) if has_evidence else ("CPU time",))
+            evidence = (x.WAIT_FOR_A_CORE, x.THROTTLED_TIME) if has_evidence else ()
+            counters = x.FollowCounters(100_000, ("CPU time", *evidence))
             client = stack.enter_context(RawClient(processes.home / "clients", x.FollowTimelines(), counters))
             if is_short:
                 Neighbour(processes, b"rival", core).spin(SETTLE_SECONDS + SECONDS)
@@ -62,7 +63,7 @@ def contention(bench):
     [without], *results = medians(lambda: side(False), *sides, runs=1)
     for work, [share] in zip(cases, results, strict=True):
         yield Row(
-            f"A timeline and its process's counters, with {work}",
+            f"A timeline and its evidence, with {work}",
             f"{share:.1%} of a core",
             f"no evidence, {without:.1%}",
             target="≤ 15% more",
