@@ -31,7 +31,7 @@ from profiling_daemon.client.recorder import Recorder
 from profiling_daemon.errors import CaptureError
 from protocol.extension import Refusal, RuntimeInfo, Scope
 
-_PERIOD = 0.1  # seconds between samples
+PERIOD = 0.1  # seconds between samples
 _NO_INFERENCE = "No inference was recorded."
 _NO_ARMNN_INFERENCE = f"{_NO_INFERENCE} If some ran, set m_TimelineEnabled in the program."
 _TIMELINE_LEFT_OFF = "No inference was recorded, because of --no-timeline."
@@ -65,14 +65,7 @@ class _Outcome:
 
 def run(request: Request) -> int:
     """Runs and reports on the program. Returns its exit status, as a shell would give it."""
-    inheritance = Inheritance.read()
-    if request.adapters:
-        environment = hook.added_to(inheritance.environment)
-    else:
-        environment = hook.removed_from(inheritance.environment)
-    inheritance = replace(inheritance, environment=environment)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, Linux discards exit statuses
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
+    inheritance = prepare_to_start(request.adapters)
     stop_signals = [number for number in loop.stop_signals() if number not in inheritance.ignored]
     try:
         with tempfile.TemporaryDirectory(prefix="profiling-daemon-") as scratch:
@@ -82,13 +75,32 @@ def run(request: Request) -> int:
         say(f"error: {error}")
         return error.status
     except KeyboardInterrupt:
-        _die_of_interrupt()
+        die_of_interrupt()
     if outcome.returncode == -signal.SIGINT:
-        _die_of_interrupt()
+        die_of_interrupt()
     return outcome.status
 
 
-def _die_of_interrupt() -> NoReturn:
+def prepare_to_start(adapters: bool) -> Inheritance:
+    """Readies this process to wait for programs, and returns what they are to inherit."""
+    inheritance = Inheritance.read()
+    if adapters:
+        environment = hook.added_to(inheritance.environment)
+    else:
+        environment = hook.removed_from(inheritance.environment)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, Linux discards exit statuses
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
+    return replace(inheritance, environment=environment)
+
+
+def new_scope() -> tuple[Scope, dict[str, str]]:
+    """The scope of one run, and the variable that puts a program in it."""
+    token = secrets.token_hex(8)
+    tokens = [*os.environ.get(RUN_VARIABLE, "").split(), token]
+    return Scope(os.getpid(), descendants=True, run_token=token), {RUN_VARIABLE: " ".join(tokens)}
+
+
+def die_of_interrupt() -> NoReturn:
     """Ends this process by SIGINT.
 
     A shell leaves its loop or script only if the command died of the Ctrl-C. No exit status does.
@@ -101,14 +113,13 @@ def _die_of_interrupt() -> NoReturn:
 async def _record(request: Request, inheritance: Inheritance, scratch: Path) -> _Outcome:
     path = request.output or scratch / "run.capture"
     check_not_input(path, [find(request.command[0]), *map(Path, request.command[1:])])
-    token = secrets.token_hex(8)
-    scope = Scope(os.getpid(), descendants=True, run_token=token)
+    scope, membership = new_scope()
     recorder, variables = await reach_daemon(
         lambda address: Recorder(path, request.force, address, request.tls, scope),
         request.address,
         scratch,
     )
-    variables[RUN_VARIABLE] = " ".join([*os.environ.get(RUN_VARIABLE, "").split(), token])
+    variables |= membership
     if request.timeline:
         variables[TIMELINE_VARIABLE] = "1"
     timelines: dict[int, RuntimeInfo] = {}
@@ -125,7 +136,7 @@ async def _record(request: Request, inheritance: Inheritance, scratch: Path) -> 
         async with recorder:
             if request.saves_command:
                 recorder.save_command(request.command)
-            await recorder.begin((), _PERIOD, activate=request.timeline)
+            await recorder.begin((), PERIOD, activate=request.timeline)
             program = Program(request.command, inheritance, variables)
             await recorder.follow(program.ended, on_event, hurry=program.told_to_stop)
             for info in recorder.connection.decoder.runtimes.values():
@@ -171,7 +182,7 @@ def _report(request: Request, outcome: _Outcome) -> None:
     result = document(read(outcome.capture))
     if not result["runtimes"]:
         warn_of_losses(result)
-        _say_what_was_looked_for(request.adapters)
+        say_what_was_looked_for("run", request.adapters)
         return
     blame = blame_timeline(outcome.status, outcome.timelines, result)
     for advice in {NO_TIMELINE, ONLY_COUNTED}.intersection(result["notes"]):
@@ -191,11 +202,11 @@ def _why_no_inference(request: Request, runtimes: list[dict[str, Any]]) -> str:
     return _NO_ARMNN_INFERENCE if has_armnn else _NO_INFERENCE
 
 
-def _say_what_was_looked_for(adapters: bool) -> None:
+def say_what_was_looked_for(command: str, adapters: bool) -> None:
     from profiling_daemon.adapters.frameworks import FRAMEWORKS
 
     frameworks = ", ".join(dict.fromkeys(title for title, _, _ in FRAMEWORKS.values()))
-    say("no runtime connected. `run` looked for:")
+    say(f"no runtime connected. `{command}` looked for:")
     if adapters:
         say(f"- a Python, 3.11 or later, that imports one of: {frameworks}")
         say("  (it cannot get into one that is started with -I, -E or -S, or a new PYTHONPATH)")
