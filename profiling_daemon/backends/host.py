@@ -6,13 +6,14 @@ it. Counters that one reading gives together, such as those of each core, form a
 
 import functools
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
-from profiling_daemon.backends.readings import Odometer, read_proc, ticks_to_ms
+from profiling_daemon.backends.readings import Stopwatch, read_proc, ticks_to_ms
 from profiling_daemon.service.context import BackendContext, CounterRegistry, CounterValues
 
 _PRESSURE_TITLES = {"cpu": "CPU", "memory": "Memory", "io": "I/O"}  # by file in /proc/pressure
@@ -26,7 +27,7 @@ class _Group:
 
     uids: Sequence[int]
     read: Callable[[], dict[int, int]]  # returns readings by their index in `uids`
-    is_delta: bool  # if so, a reading is a running count
+    is_delta: bool  # if so, a reading is a running total of microseconds
 
 
 class HostContext(BackendContext):
@@ -41,27 +42,30 @@ class HostContext(BackendContext):
     def __init__(self) -> None:
         self._groups: list[_Group] = []
         self._active: set[int] = set()
-        self._odometer = Odometer(from_zero=False)
+        self._stopwatch = Stopwatch()
 
     def register_counters(self, registry: CounterRegistry) -> None:
         self._register_cpu(registry)
         self._register_memory(registry)
         self._register_pressure(registry)
+        now_ns = time.monotonic_ns()
+        self.counting_since_ns = now_ns
         for group in self._groups:
             if group.is_delta:
-                self._sample(group, set(group.uids))  # sets where the counts begin
+                self._sample(group, set(group.uids), now_ns)  # sets where the counts begin
 
     def activate_counters(self, period_us: int, counter_ids: Sequence[int]) -> None:
         self._active = set(counter_ids)
 
     def report_counter_values(self) -> Iterator[CounterValues]:
+        now_ns = time.monotonic_ns()
         values: dict[int, int] = {}
         for group in self._groups:
             if not self._active.isdisjoint(group.uids):
-                values |= self._sample(group, self._active)
-        yield CounterValues(values)
+                values |= self._sample(group, self._active, now_ns)
+        yield CounterValues(values, now_ns)
 
-    def _sample(self, group: _Group, wanted: set[int]) -> dict[int, int]:
+    def _sample(self, group: _Group, wanted: set[int], now_ns: int) -> dict[int, int]:
         # A core that is plugged in later has no id, and one that is offline has no reading.
         by_index = group.read()
         readings = {
@@ -69,7 +73,7 @@ class HostContext(BackendContext):
             for index, uid in enumerate(group.uids)
             if uid in wanted and index in by_index
         }
-        return self._odometer.advance(readings) if group.is_delta else readings
+        return self._stopwatch.advance(readings, now_ns) if group.is_delta else readings
 
     def _add_counter(
         self,
@@ -82,7 +86,7 @@ class HostContext(BackendContext):
     ) -> None:
         """Declares one counter, with the keywords of `CounterRegistry.counter`.
 
-        `read` returns its level if it is `absolute`, and otherwise a count that only grows.
+        `read` returns its level if it is `absolute`, and otherwise a total of microseconds.
         """
         uid = registry.counter("host", name, absolute=absolute, **settings)
         self._groups.append(_Group([uid], lambda: {0: read()}, is_delta=not absolute))
@@ -94,11 +98,11 @@ class HostContext(BackendContext):
             "CPU busy",
             description="Time that each core spent running anything",
             units="seconds",
-            multiplier=1e-3,
+            multiplier=1e-6,
             cores=cores,
             device=registry.device("cpu", cores),
         )
-        self._groups.append(_Group(range(first, first + cores), _read_busy_ms, is_delta=True))
+        self._groups.append(_Group(range(first, first + cores), _read_busy_us, is_delta=True))
 
     def _register_memory(self, registry: CounterRegistry) -> None:
         gauge = functools.partial(
@@ -127,19 +131,20 @@ class HostContext(BackendContext):
             )
 
 
-def _read_busy_ms() -> dict[int, int]:
+def _read_busy_us() -> dict[int, int]:
     """Reads how long each core that is online has been busy, by its number.
 
     psutil drops those numbers, and a board that parks cores needs them.
     """
-    busy_ms = {}
+    busy_us = {}
     _all_cores, *lines = read_proc("/proc/stat").splitlines()
     for line in lines:
         if line.startswith(b"cpu"):
             row = line.split()
             core = int(row[0].removeprefix(b"cpu"))
-            busy_ms[core] = ticks_to_ms(sum(int(row[column]) for column in _BUSY_COLUMNS.values()))
-    return busy_ms
+            ticks = sum(int(row[column]) for column in _BUSY_COLUMNS.values())
+            busy_us[core] = 1000 * ticks_to_ms(ticks)
+    return busy_us
 
 
 def _read_memory_kib() -> dict[int, int]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 _READ_SIZE = 1 << 16
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")  # the unit of times in /proc
+_MOST_CARRIED_US = 50_000  # more is no rounding, and would make an idle core look busy later
 
 
 def read_proc(path: str) -> bytes:
@@ -42,20 +43,36 @@ def ticks_to_ms(ticks: int) -> int:
 
 
 class Odometer:
-    """Turns readings that only grow into deltas.
+    """Turns readings that only grow into deltas. A counter's first is its whole reading."""
 
-    With `from_zero`, a counter's first delta is its whole reading. Without, its first delta is 0.
-    """
-
-    def __init__(self, from_zero: bool = True) -> None:
-        self._from_zero = from_zero
+    def __init__(self) -> None:
         self._highest: dict[int, int] = {}
 
     def advance(self, readings: dict[int, int]) -> dict[int, int]:
         """Returns how far each counter has come since its last reading."""
         deltas = {}
         for uid, reading in readings.items():
-            before = self._highest.get(uid, 0 if self._from_zero else reading)
+            before = self._highest.get(uid, 0)
             self._highest[uid] = max(before, reading)
             deltas[uid] = self._highest[uid] - before
+        return deltas
+
+
+class Stopwatch:
+    """Turns totals of time, in microseconds, into deltas that never outrun the clock.
+
+    The kernel counts in ticks, so a core can seem busy for 20 ms out of 10. What does not fit is
+    carried into the next delta. A counter's first delta is 0.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[int, tuple[int, int]] = {}  # how far each was told, and when
+
+    def advance(self, readings_us: dict[int, int], now_ns: int) -> dict[int, int]:
+        """Returns how far each counter has come since its last reading."""
+        deltas = {}
+        for uid, reading_us in readings_us.items():
+            told_us, then_ns = self._last.get(uid, (reading_us, now_ns))
+            deltas[uid] = min(max(reading_us - told_us, 0), (now_ns - then_ns) // 1000)
+            self._last[uid] = (max(told_us + deltas[uid], reading_us - _MOST_CARRIED_US), now_ns)
         return deltas

@@ -117,7 +117,7 @@ def _machine_line(counters: list[Document]) -> str:
     facts = []
     busy = _values(counters, "CPU busy", "mean_per_s")
     if busy:
-        # Linux counts in ticks, so a short capture's figure can pass 100%.
+        # In the captures of older daemons, a short one's figure can pass 100%.
         facts.append(f"{plural(len(busy), 'core')}, {min(sum(busy) / len(busy), 1):.0%} busy")
     for size in _values(counters, "Memory available", "min"):
         facts.append(f"at least {format_size(size)} of memory free")

@@ -3,6 +3,7 @@ import resource
 import subprocess
 import threading
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -97,24 +98,43 @@ def test_a_process_that_has_gone_reports_nothing():
     assert sample() == {}
 
 
-def test_a_core_counts_only_what_it_ran_since_it_was_first_seen(monkeypatch):
-    seconds = {0: 5000}  # of each core that is online
+@pytest.fixture
+def scripted_cores(monkeypatch):
+    """Starts the host's counters on two cores. Then `sample(elapsed, seconds)` has those online busy for so long."""
+    busy = {0: 5000}
+    now_ns = 10**9
     read_proc, sysconf = host.read_proc, os.sysconf
 
     def stat():
-        rows = [f"cpu{core} {busy * sysconf('SC_CLK_TCK')} 0 0 0 0 0 0" for core, busy in seconds.items()]
+        rows = [f"cpu{core} {round(seconds * sysconf('SC_CLK_TCK'))} 0 0 0 0 0 0" for core, seconds in busy.items()]
         return "\n".join(["cpu", *rows]).encode()
 
     monkeypatch.setattr(host, "read_proc", lambda path: stat() if path == "/proc/stat" else read_proc(path))
+    monkeypatch.setattr(host, "time", SimpleNamespace(monotonic_ns=lambda: now_ns))
     monkeypatch.setattr(os, "sysconf", lambda name: 2 if name == "SC_NPROCESSORS_CONF" else sysconf(name))
-    sample = sampler(HostContext())
-    seconds = {0: 5001, 1: 9000}
-    assert sample()["CPU busy"] == [1, 0]
-    seconds = {0: 5002}
-    assert sample()["CPU busy"] == [1]
-    seconds = {0: 5003, 1: 9002}
-    assert sample()["CPU busy"] == [1, 2]
+    sample_now = sampler(HostContext())
+
+    def sample(elapsed, seconds):
+        nonlocal busy, now_ns
+        busy = seconds
+        now_ns += round(elapsed * 1e9)
+        return sample_now()
+
+    return sample
+
+
+def test_a_core_is_never_busy_for_longer_than_the_time_that_passed(scripted_cores):
+    ticking = [5000.02, 5000.02, 5000.04, 5000.04, 5000.04]
+    assert [scripted_cores(0.01, {0: total})["CPU busy"][0] for total in ticking] == pytest.approx([0.01] * 4 + [0])
+    leaping = [scripted_cores(1, {0: 6000})["CPU busy"][0] for _ in range(3)]
+    assert leaping == pytest.approx([1, 0.05, 0])
+
+
+def test_a_core_counts_only_what_it_ran_since_it_was_first_seen(scripted_cores):
+    assert scripted_cores(10, {0: 5001, 1: 9000})["CPU busy"] == [1, 0]
+    assert scripted_cores(10, {0: 5002})["CPU busy"] == [1]
+    assert scripted_cores(10, {0: 5003, 1: 9002})["CPU busy"] == [1, 2]
 
     seconds = dict.fromkeys(range(8), 10**6)  # more cores than were declared, whose numbers are other counters' ids
-    values = sample()
+    values = scripted_cores(10**6, seconds)
     assert all(values[name][0] < 1000 for name in values if "pressure" in name)
