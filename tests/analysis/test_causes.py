@@ -85,6 +85,16 @@ def test_a_neighbour_that_used_little_is_not_named():
     assert (item["cause"], item["neighbours"]) == ("cpu_wait", [])
 
 
+def test_a_neighbour_that_changes_its_name_is_listed_once():
+    run = Run()
+    run.repeat(50, 5, thread())
+    start = run.infer(35, thread(wait=30))
+    run.others.append(Shortage(APP.id, start, start + 10 * MS, (Neighbour("sh", 812, 10 * MS),)))
+    run.others.append(Shortage(APP.id, start + 10 * MS, start + 35 * MS, (Neighbour("ffmpeg", 812, 20 * MS),)))
+    [item] = run.report()["slowest"]
+    assert item["neighbours"] == [{"name": "ffmpeg", "pid": 812, "cpu_ns": 30 * MS}]
+
+
 def test_a_wait_names_its_neighbour():
     item = one_spike(35, thread(wait=30), thread(), waited=30, beside=FFMPEG)
     assert (

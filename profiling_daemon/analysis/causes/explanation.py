@@ -1,5 +1,6 @@
 """What is said of a slow inference."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -122,13 +123,19 @@ def largest_first(parts: Mapping[Cause, int]) -> dict[Cause, int]:
 
 
 def busiest(neighbours: Iterable[Neighbour]) -> tuple[Neighbour, ...]:
-    """Adds up the CPU time of each process, and gives the few that had most."""
-    totals: dict[tuple[str, int], int] = {}
+    """Adds up the CPU time of each process, and gives the few that had most.
+
+    A process that changed its name goes by the one under which it used most.
+    """
+    by_name: defaultdict[int, Counter[str]] = defaultdict(Counter)
     for neighbour in neighbours:
-        key = (neighbour.name, neighbour.pid)
-        totals[key] = totals.get(key, 0) + neighbour.cpu_ns
-    ranked = sorted(totals, key=lambda key: (-totals[key], key))
-    return tuple(Neighbour(name, pid, totals[name, pid]) for name, pid in ranked[:_MAX_NEIGHBOURS])
+        by_name[neighbour.pid][neighbour.name] += neighbour.cpu_ns
+    totals = [
+        Neighbour(max(used, key=used.__getitem__), pid, used.total())
+        for pid, used in by_name.items()
+    ]
+    totals.sort(key=lambda each: (-each.cpu_ns, each.name, each.pid))
+    return tuple(totals[:_MAX_NEIGHBOURS])
 
 
 def neighbour_documents(neighbours: Iterable[Neighbour]) -> list[dict[str, Any]]:
