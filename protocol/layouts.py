@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 THREAD_ID_SIZES = (4, 8)
+USUAL_THREAD_ID_SIZE = 8  # where nothing tells
 _STRUCT_CODES = {4: "I", 8: "Q"}  # by width
 
 

@@ -14,9 +14,9 @@ from protocol import timeline as t
 from protocol.connection import Received
 from protocol.errors import PeerError
 from protocol.framing import TimelineRun
+from protocol.layouts import USUAL_THREAD_ID_SIZE
 
 _MAX_NAMES = 100_000  # remembered for one runtime; later labels are shown by their GUIDs
-_USUAL_THREAD_ID_SIZE = 8
 _NEXT_LINE = "\n" + " " * 24  # a packet's details stand indented under its name
 
 
@@ -95,7 +95,7 @@ class _RecordLister:
     def lines(self, body: bytes, order: p.ByteOrder) -> Iterator[str]:
         """Yields a line for each record in a packet's body."""
         thread_id_size = (
-            self.thread_id_size or t.guess_thread_id_size(body, order) or _USUAL_THREAD_ID_SIZE
+            self.thread_id_size or t.guess_thread_id_size(body, order) or USUAL_THREAD_ID_SIZE
         )
         try:
             for record in t.decode_records(body, order, thread_id_size):

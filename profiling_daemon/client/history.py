@@ -25,58 +25,40 @@ from protocol import extension as x
 from protocol import packets as p
 from protocol.codec import encode
 from protocol.connection import Received
+from protocol.declared import Declared
 from protocol.errors import PeerError
 from protocol.framing import TimelineRun
-from protocol.producer import Ability, Producer
-from protocol.sifting import Sifter
-from protocol.structure import Structure
-from protocol.timeline import decode_records, guess_thread_id_size
 
 _SEGMENT_SIZE = 1 << 20  # of the stream; a segment is sealed once it has passed this
 # About what these cost in memory, beside their bytes.
 _SEGMENT_WEIGHT = 1024
 _WEIGHT_FOR_EACH_RUNTIME = 64
 _DEPARTED_WEIGHT = 4096
-_USUAL_THREAD_ID_SIZE = 8
 
 
 class _Names:
-    """All that one runtime's timeline has declared. It only grows, so the latest always serves."""
+    """What one runtime's timeline has declared, and how the stream introduces its packets."""
 
     def __init__(self, info: x.RuntimeInfo) -> None:
-        self.structure = Structure()
-        self._order: p.ByteOrder = ">" if info.big_endian else "<"
-        self._marked = Producer.from_info(info).can(Ability.MARKS)
-        self._sifter = Sifter(self.structure, self._order, self._marked)
+        self.declared = Declared(info)
         self._source: x.Source | None = None  # of its latest packets
-        self._directory: p.TimelineDirectory | None = None
 
     def add(self, source: x.Source, packets: TimelineRun | p.TimelineDirectory) -> None:
         self._source = source
         if isinstance(packets, p.TimelineDirectory):
-            self._directory = packets
-            self._sifter.begin()
-        elif self._sifter.may_pick_from(packets):
-            for packet in packets.packets():
-                if self._sifter.picks(packet):
-                    self._read(packet[p.HEADER_SIZE :])
+            self.declared.begin(packets)
+            return
+        for packet in self.declared.pick(packets):
+            with contextlib.suppress(PeerError):  # the timeline's reader reports it
+                self.declared.read(packet)
 
     def restated(self) -> Iterator[bytes]:
         if self._source is None:
             return
         yield encode(replace(self._source, remembered=True))
-        if self._directory:
-            yield encode(self._directory)
-        yield from self.structure.restated_packets(self._order, self._marked)
-
-    def _read(self, body: bytes) -> None:
-        if self._directory:
-            thread_id_size = self._directory.thread_id_size
-        else:
-            thread_id_size = guess_thread_id_size(body, self._order) or _USUAL_THREAD_ID_SIZE
-        with contextlib.suppress(PeerError):  # the timeline's reader reports it
-            self.structure.read(decode_records(body, self._order, thread_id_size))
-        self._sifter.learn()
+        if self.declared.directory:
+            yield encode(self.declared.directory)
+        yield from self.declared.restated_packets()
 
 
 @dataclass(slots=True)
@@ -225,7 +207,7 @@ class History:
 
     def _remove_runtime(self, runtime_id: int) -> None:
         info, names = self._context.runtimes.pop(runtime_id)
-        self._extra_weight += _DEPARTED_WEIGHT + names.structure.size
+        self._extra_weight += _DEPARTED_WEIGHT + names.declared.structure.size
         # Its backends' names start with its own, which ends in a number.
         is_its_own = re.compile(re.escape(info.name) + r"(?!\d)").match
         for backend in list(filter(is_its_own, self._context.refusals)):

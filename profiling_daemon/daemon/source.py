@@ -18,20 +18,17 @@ from collections.abc import Callable
 from profiling_daemon.daemon.clock import RuntimeClock
 from profiling_daemon.daemon.lineage import Lineage
 from protocol.codec import encode
+from protocol.declared import Declared
 from protocol.errors import PeerError
 from protocol.extension import RuntimeInfo
 from protocol.framing import TimelineRun
 from protocol.layouts import EVENT, RELATIONSHIP
-from protocol.packets import HEADER_SIZE, ByteOrder, TimelineDirectory
-from protocol.producer import Ability, Producer
-from protocol.sifting import Sifter
-from protocol.structure import Structure
-from protocol.timeline import Link, decode_records, guess_thread_id_size
+from protocol.packets import ByteOrder, TimelineDirectory
+from protocol.timeline import Link
 
 # Copying or encrypting a piece is one call into C, which the lookout cannot interrupt.
 _PACKETS_IN_PIECE = 32
 _THREAD_ID_SIZES = (4, 8)
-_USUAL_THREAD_ID_SIZE = 8
 
 
 class TimelineSource:
@@ -43,17 +40,19 @@ class TimelineSource:
         self.info = info
         self.lineage = lineage  # None for a plug-in
         self.clock = RuntimeClock()
-        self.structure = Structure()
-        self.directory: TimelineDirectory | None = None
         self.started = False  # it has sent timeline messages
         self.undigested_bytes = 0
-        self._order: ByteOrder = ">" if info.big_endian else "<"
-        self._marked = Producer.from_info(info).can(Ability.MARKS)
-        self._sifter = Sifter(self.structure, self._order, self._marked)
+        self._declared = Declared(info)
+        self._sifter = self._declared.sifter
+        self.structure = self._declared.structure
         self._on_malformed: Callable[[str], None] | None = on_malformed
         self._undigested: deque[bytes] = deque()
         self._pieces: list[bytes] = []  # the last restatement
         self._size_when_restated = 0
+
+    @property
+    def directory(self) -> TimelineDirectory | None:
+        return self._declared.directory
 
     @property
     def expects_structure(self) -> bool:
@@ -67,8 +66,7 @@ class TimelineSource:
 
     def begin(self, directory: TimelineDirectory) -> None:
         """Takes the directory with which a timeline starts."""
-        self.directory = directory
-        self._sifter.begin()
+        self._declared.begin(directory)
 
     def declares(self, data: bytes) -> bool:
         """Whether bytes, framed or not, seem to declare a layer or a network."""
@@ -80,13 +78,10 @@ class TimelineSource:
 
     def sift(self, run: TimelineRun) -> bytes:
         """Remembers the packets that may declare structure, and returns them."""
-        if not self._sifter.may_pick_from(run):
-            return b""
         picked = []
-        for packet in run.packets():
-            if self._sifter.picks(packet):
-                picked.append(packet)
-                self.remember(packet)
+        for packet in self._declared.pick(run):
+            picked.append(packet)
+            self.remember(packet)
         return b"".join(picked)
 
     def remember(self, packet: bytes) -> None:
@@ -100,13 +95,11 @@ class TimelineSource:
         """Decodes the oldest packet that waits into the structure."""
         packet = self._undigested.popleft()
         self.undigested_bytes -= len(packet)
-        body = packet[HEADER_SIZE:]
         try:
-            self.structure.read(decode_records(body, self._order, self._thread_id_size(body)))
+            self._declared.read(packet)
         except PeerError as error:
             if self._on_malformed:
                 self._on_malformed(f"malformed TimelineMessages: {error}")
-        self._sifter.learn()
 
     def restated(self) -> bytes:
         """Returns packets that tell a newcomer everything declared so far."""
@@ -117,7 +110,7 @@ class TimelineSource:
         while self.undigested_bytes:
             self.digest()
         if self._size_when_restated != self.structure.size:
-            packets = self.structure.restated_packets(self._order, self._marked)
+            packets = self._declared.restated_packets()
             self._pieces = []
             while True:
                 piece = b"".join(itertools.islice(packets, _PACKETS_IN_PIECE))
@@ -135,7 +128,7 @@ class TimelineSource:
         """
         sizes = (self.directory.thread_id_size,) if self.directory else _THREAD_ID_SIZES
         for size in sizes:
-            ending = _execution_ending(self._order, size)
+            ending = _execution_ending(self._declared.order, size)
             for end in reversed(run.ends):
                 if end < ending.size:
                     break
@@ -146,13 +139,6 @@ class TimelineSource:
                     self.clock.observe(timestamp)
                     return True
         return False
-
-    def _thread_id_size(self, body: bytes) -> int:
-        if self.directory:
-            size: int | None = self.directory.thread_id_size
-        else:
-            size = guess_thread_id_size(body, self._order)
-        return size or _USUAL_THREAD_ID_SIZE
 
 
 @functools.lru_cache(maxsize=8)

@@ -35,6 +35,7 @@ from profiling_daemon.analysis.pipe.tables import no_ints
 from protocol.codec import with_header
 from protocol.extension import RuntimeInfo, Source
 from protocol.framing import TimelineRun
+from protocol.layouts import USUAL_THREAD_ID_SIZE
 from protocol.packets import HEADER_SIZE, ByteOrder, Header, TimelineDirectory
 from protocol.producer import Ability, Producer
 from protocol.timeline import Link, guess_thread_id_size
@@ -42,7 +43,6 @@ from protocol.vocabulary import Word
 
 _RUN_OVERHEAD = 256  # about what a run of packets costs in memory, beyond its bytes
 _GUESSES = 64  # packets that are tried, when no directory gave the size of a thread id
-_USUAL_THREAD_ID_SIZE = 8
 _UNDECODABLE_PACKET = with_header(Header.TIMELINE_MESSAGES, b"\xff" * WORD_SIZE)
 
 _DROPPED_PACKETS = "dropped timeline packets, as it does when it is read too slowly"
@@ -183,7 +183,7 @@ class RuntimeTimeline:
         self.collected_bytes = 0
         if not self._thread_id_size:
             self._thread_id_size = _guess_thread_id_size(data, ends, self._order)
-        return Records(data, ends, self._order, self._thread_id_size or _USUAL_THREAD_ID_SIZE)
+        return Records(data, ends, self._order, self._thread_id_size or USUAL_THREAD_ID_SIZE)
 
     def _read(self, records: Records) -> Iterator[Finding]:
         mentioned = self._declarations.read(records)
