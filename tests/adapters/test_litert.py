@@ -97,7 +97,7 @@ def attributes(capture):
         rows = sorted(csv.DictReader(file), key=lambda row: int(row["start_ns"] or 0))
     found = {row["id"]: {} for row in rows if row["kind"] == "inference"}
     for row in rows:
-        if row["kind"] == "attribute":
+        if row["kind"] == "attribute" and row["parent_id"] in found:  # a garbage collection has some too
             found[row["parent_id"]][row["name"]] = row["text"] or int(row["number"])
     return list(found.values())
 
