@@ -91,11 +91,15 @@ def document(summary: Summary) -> Document:
         "duration_ns": duration_ns,
         "origin": dataclasses.asdict(summary.origin),
         "selection": _selection(summary.selected) if summary.selected else None,
-        "losses": [_loss(loss, summary) for loss in summary.losses.values()],
+        "losses": losses(summary),
         "notes": _notes(summary),
         "runtimes": [_runtime(runtime, summary) for runtime in summary.runtimes.values()],
         "counters": [_counter(counter) for counter in _by_category(summary)],
     }
+
+
+def losses(summary: Summary) -> list[Document]:
+    return [_loss(loss, summary) for loss in summary.losses.values()]
 
 
 def why_empty(summary: Summary) -> str:
@@ -233,7 +237,7 @@ def _network(summary: NetworkSummary, runtime: RuntimeSummary) -> Document:
         "id": summary.network.id,
         "name": summary.network.name,
         "title": summary.network.title,
-        "heading": _heading(summary),
+        "heading": heading(summary),
         "inferences": {
             **_figures(latencies),
             "first_ns": summary.first.duration_ns if summary.first else None,
@@ -253,7 +257,7 @@ def _network(summary: NetworkSummary, runtime: RuntimeSummary) -> Document:
     }
 
 
-def _heading(summary: NetworkSummary) -> str:
+def heading(summary: NetworkSummary) -> str:
     """What to call a network for people. One that has only a number is known by its layers."""
     network = summary.network
     named = [layer for layer in summary.layers if layer.name]

@@ -95,7 +95,10 @@ class Distribution:
 
     def percentiles(self, percents: Iterable[int]) -> list[int]:
         """Several percentiles, for the cost of one."""
-        ranks = [(self.count * percent + 99) // 100 or 1 for percent in percents]
+        return self.at_ranks([(self.count * percent + 99) // 100 or 1 for percent in percents])
+
+    def at_ranks(self, ranks: Iterable[int]) -> list[int]:
+        """The values at some places in their order. The least has rank 1."""
         if len(self._rounded):
             return [self._rounded_at(rank) for rank in ranks]
         if self.count <= _FEW_VALUES:

@@ -1,121 +1,95 @@
-"""`diff`: prints what changed between two captures, and fails on a regression."""
+"""`diff`: prints what changed between two captures or folders, and fails on a regression."""
 
-from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from rich.text import Text
-
-from profiling_daemon.analysis.compare import FEWEST_EXECUTIONS, compare
-from profiling_daemon.analysis.model import Selection, Topic, is_launch_time
-from profiling_daemon.analysis.report import Document, document, why_empty
-from profiling_daemon.analysis.selection import describe
-from profiling_daemon.analysis.summary import Summary
-from profiling_daemon.cli.report import read, warn_of_losses
-from profiling_daemon.cli.tables import cell, console, table
+from profiling_daemon.analysis.comparison import Criteria, Run, compare, read_run
+from profiling_daemon.analysis.model import Selection
+from profiling_daemon.analysis.report import Document
+from profiling_daemon.analysis.runs.folders import find_runs, selection_for_runs
+from profiling_daemon.cli import diff_view
+from profiling_daemon.cli.output import check_not_input
+from profiling_daemon.cli.tables import reading
 from profiling_daemon.cli.text import print_json, say
+from profiling_daemon.client.capture import check_free
 from profiling_daemon.errors import ProfilingError
-from profiling_daemon.exports.grid import figure_columns, text_columns
-from profiling_daemon.quantities import format_duration
+from profiling_daemon.exports import comparison_text
 
 REGRESSION = 3  # the exit status
-_INCONCLUSIVE = (
-    "warning: a median grew past the threshold, but the runs are too short or too noisy to show "
-    "that this is real. Record longer ones, on a quiet machine"
-)
-_COLUMNS = [
-    *text_columns("Layer"),
-    *figure_columns("Old p50", "New p50", "Change", "Noise"),
-    *text_columns("Verdict"),
-]
-_VERDICTS = {
-    "same": "within noise",
-    "unjudged": "too few to judge",
-    "unnamed": "not among the other's named layers",
-    "unrecorded": "the other has no layers",
-    "unmeasured": "not measured in the other",
-}
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """The forms in which the user wants a comparison."""
+
+    as_json: bool = False
+    markdown: bool = False
+    html: Path | None = None
+    force: bool = False
+    top: int | None = None
+
+    def check(self, inputs: Sequence[Path] = ()) -> None:
+        """Refuses a page that could not be written, before the work for it is done."""
+        if self.html is None:
+            return
+        check_not_input(self.html, inputs)
+        check_free(self.html, self.force)
+        if self.html.is_dir():
+            raise ProfilingError(f"cannot write {self.html}: it is a folder")
+        if not self.html.parent.is_dir():
+            raise ProfilingError(f"cannot write {self.html}: there is no folder {self.html.parent}")
 
 
 def diff(
-    old: Path, new: Path, threshold: float | None, as_json: bool, selection: Selection | None = None
+    old: Path,
+    new: Path,
+    criteria: Criteria,
+    output: Output,
+    selection: Selection | None = None,
+    skip: int | None = None,
 ) -> int:
-    result = compare(_read_inferences(old, selection), _read_inferences(new, selection), threshold)
-    if as_json:
+    """`skip` is None if the user said nothing of warm-up, which `selection` cannot tell."""
+    sides = find_runs(old, new)
+    output.check([*sides.old, *sides.new])
+    if len(sides.old) > 1:
+        selection = selection_for_runs(skip, selection or Selection())
+    old_runs = read_side(sides.old, selection)
+    new_runs = read_side(sides.new, selection)
+    result = compare(old_runs, new_runs, criteria, sides.paired, names=(str(old), str(new)))
+    return present(result, output)
+
+
+def read_side(paths: Sequence[Path], selection: Selection | None) -> list[Run]:
+    """Reads one capture at a time, and keeps only its digest."""
+    runs = []
+    for path in paths:
+        with reading(path) as progress:
+            run = read_run(path, selection, progress)
+        if not run.networks:
+            for loss in run.losses:
+                say(f"warning: {path}: {loss}")
+            for note in run.notes:
+                say(f"{path}: {note}")
+            raise ProfilingError(f"{path} has no inferences to compare. {run.why_empty}")
+        runs.append(run)
+    return runs
+
+
+def present(result: Document, output: Output) -> int:
+    """Shows a comparison, and returns the exit status. A gate that cannot judge is an error."""
+    for note in result["notes"]:
+        say(note)
+    for warning in result["warnings"]:
+        say(f"warning: {warning}")
+    if output.as_json:
         print_json(result)
     else:
-        _show(result)
-    if threshold is not None and not result["judged"]:  # a gate that cannot fail must not pass
-        raise ProfilingError(
-            "nothing could be judged: "
-            f"that takes {FEWEST_EXECUTIONS} inferences of a network in both"
-        )
-    if result["inconclusive"] and not result["regression"]:
-        say(_INCONCLUSIVE)
-    return REGRESSION if result["regression"] else 0
-
-
-def _read_inferences(path: Path, selection: Selection | None) -> Summary:
-    summary = read(path, selection=selection, explain=False)
-    if summary.selected:
-        say(f"{path}: {describe(summary.selected)}")
-    if summary.losses:
-        warn_of_losses(document(summary), f"{path}: ")
-    for runtime in summary.runtimes.values():
-        for note in runtime.end.notes:
-            if note.topic is Topic.PROFILE:
-                say(f"{path}: {runtime.info.name}: {note.text}")
-    if not any(runtime.networks for runtime in summary.runtimes.values()):
-        raise ProfilingError(f"{path} has no inferences to compare. {why_empty(summary)}")
-    return summary
-
-
-def _show(result: Document) -> None:
-    out = console()
-    for network in result["networks"]:
-        out.print(cell(f"{network['process']}, {network['title']}", "bold"))
-        for side in ("old", "new"):
-            covered = network[f"{side}_inferences_with_layers"]
-            count = network["inferences"][f"{side}_count"]
-            if 0 < covered < count:
-                out.print(f"The {side} layers cover {covered:,} of {count:,} inferences.")
-        namesakes = Counter(layer["name"] for layer in network["layers"])
-        rows = [_cells("(whole inference)", network["inferences"])]
-        for layer in network["layers"]:
-            rows.append(_cells(_title(layer, namesakes[layer["name"]] > 1), layer))
-        out.print(table(_COLUMNS, ([row[column.title] for column in _COLUMNS] for row in rows)))
-        out.line()
-
-
-def _title(layer: Document, has_namesakes: bool) -> str:
-    """A layer's name, with a backend that has changed, tells it apart or qualifies its time."""
-    name: str = layer["name"]
-    backend = layer["backend"]
-    old_backend = layer["old_backend"]
-    if backend and old_backend and backend != old_backend:
-        return f"{name} ({old_backend} to {backend})"
-    matters = has_namesakes or is_launch_time(backend)
-    return f"{name} ({backend})" if backend and matters else name
-
-
-def _cells(title: str, change: Document) -> dict[str, str | Text]:
-    return {
-        "Layer": title,
-        "Old p50": _duration(change["old_p50_ns"]),
-        "New p50": _duration(change["new_p50_ns"]),
-        "Change": "" if change["change"] is None else f"{change['change']:+.1%}",
-        "Noise": _duration(change["noise_ns"], prefix="±"),
-        "Verdict": _verdict(change),
-    }
-
-
-def _duration(nanoseconds: int | None, prefix: str = "") -> str:
-    return "" if nanoseconds is None else prefix + format_duration(nanoseconds)
-
-
-def _verdict(change: Document) -> Text:
-    verdict = _VERDICTS.get(change["status"], change["status"])
-    if change["regression"]:
-        return cell("REGRESSION", "bold red")
-    if change["inconclusive"]:
-        return cell(f"INCONCLUSIVE: {verdict}", "yellow")
-    return cell(verdict)
+        diff_view.show(result, output.top)
+    if result["regression"]:
+        return REGRESSION
+    if result["threshold"] is not None and not result["judged"]:
+        raise ProfilingError(result["why_unjudged"])
+    if result["inconclusive"]:
+        say(f"warning: {comparison_text.headline(result)} That does not fail the gate.")
+    return 0

@@ -3,8 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from profiling_daemon.analysis.compare import compare
-from profiling_daemon.analysis.report import summarize
+from profiling_daemon.analysis.comparison import Criteria, compare, read_run
 from tests.processes import cli, cli_json
 from tests.recorded import RECORDINGS
 from tests.scripts import Script, Span
@@ -41,14 +40,14 @@ def test_a_planted_slowdown_fails_the_gate_and_is_named(capture):
 
 @pytest.mark.parametrize("wander", [0.02, 0.3])
 def test_equal_runs_pass_the_gate_however_noisy(capture, wander):
-    runs = [summarize(capture(BASE, wander=wander)) for _ in range(8)]
-    assert not any(compare(old, new, 0.05)["regression"] for old, new in itertools.permutations(runs, 2))
+    runs = [read_run(capture(BASE, wander=wander)) for _ in range(8)]
+    assert not any(compare([old], [new], Criteria(0.05))["regression"] for old, new in itertools.permutations(runs, 2))
 
 
 @pytest.mark.parametrize("options", [{"wander": 1.0}, {"count": 4}], ids=["noisy", "short"])
 def test_a_slowdown_that_cannot_be_proved_is_not_passed_in_silence(capture, options):
-    old, new = summarize(capture(BASE, **options)), summarize(capture({"conv": 4_000_000}, **options))
-    result = compare(old, new, 0.1)
+    old, new = read_run(capture(BASE, **options)), read_run(capture({"conv": 2_000_000}, **options))
+    result = compare([old], [new], Criteria(0.1))
     assert (result["regression"], result["inconclusive"]) == (False, True)
     assert "INCONCLUSIVE" in cli("diff", "run-0", "run-1", "--fail-over", "10%", status=int("count" in options)).stdout
 
@@ -83,7 +82,7 @@ def unnamed_networks(path, *networks):
             children = [Span(name, start, start + ns, backend=backend) for (name, backend), ns in layers.items()]
             script.run(Span(network, start, start + 10**5, children=children))
     path.write_bytes(script.file())
-    return summarize(path)
+    return read_run(path)
 
 
 def medians(network):
@@ -98,7 +97,7 @@ def test_armnn_networks_are_matched_by_their_layers(home):
     new = unnamed_networks(
         home / "new", {("input", "CPU"): 3, ("lstm", "CPU"): 30}, {("input", "CPU"): 4, ("conv", "CPU"): 40}
     )
-    assert [medians(network) for network in compare(old, new, None)["networks"]] == [
+    assert [medians(network) for network in compare([old], [new], Criteria())["networks"]] == [
         {("input", "CPU"): (2, 3), ("lstm", "CPU"): (20, 30)},
         {("input", "CPU"): (1, 4), ("conv", "CPU"): (10, 40)},
     ]
@@ -107,7 +106,7 @@ def test_armnn_networks_are_matched_by_their_layers(home):
 def test_one_name_on_two_backends_is_compared_backend_by_backend(home):
     old = unnamed_networks(home / "old", {("conv", "CPU"): 900, ("conv", "NPU"): 100, ("pool", "CPU"): 50})
     new = unnamed_networks(home / "new", {("conv", "NPU"): 101, ("conv", "CPU"): 901, ("pool", "NPU"): 5})
-    [network] = compare(old, new, None)["networks"]
+    [network] = compare([old], [new], Criteria())["networks"]
     assert medians(network) == {("conv", "CPU"): (900, 901), ("conv", "NPU"): (100, 101), ("pool", "NPU"): (50, 5)}
     output = cli("diff", "old", "new").stdout
     assert all(title in output for title in ("conv (CPU)", "conv (NPU)", "pool (CPU to NPU)"))

@@ -3,10 +3,10 @@
 import pytest
 
 from profiling_daemon import Counter, Sample
-from profiling_daemon.analysis.compare import compare
+from profiling_daemon.analysis.comparison import Criteria, compare, read_run
 from profiling_daemon.analysis.recent import Recent
 from profiling_daemon.analysis.report import document, summarize
-from profiling_daemon.cli.diff import diff
+from profiling_daemon.cli.diff import Output, diff
 from profiling_daemon.cli.report import report
 from profiling_daemon.exports.page import render
 from protocol.extension import RuntimeInfo
@@ -55,14 +55,14 @@ def test_exports_mark_launch_times(home):
 def test_diff_weighs_a_layer_by_the_inferences_that_have_it(home, capsys):
     old = saved(home / "old")
     new = saved(home / "new", conv_ns=800)
-    assert diff(old, new, 0.05, as_json=False) == 3
+    assert diff(old, new, Criteria(0.05), Output()) == 3
     shown = capsys.readouterr().out
     assert "conv (CUDA launch)" in shown
     assert "The new layers cover 10 of 200 inferences." in shown
 
 
 def test_diff_calls_no_layer_removed_if_none_was_recorded(home):
-    result = compare(summarize(saved(home / "old")), summarize(saved(home / "new", with_layers=0)), 0.05)
+    result = compare([read_run(saved(home / "old"))], [read_run(saved(home / "new", with_layers=0))], Criteria(0.05))
     assert [layer["status"] for layer in result["networks"][0]["layers"]] == ["unrecorded"]
 
 

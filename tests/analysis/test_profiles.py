@@ -12,10 +12,9 @@ import numpy as np
 import pytest
 
 from profiling_daemon import CaptureError, load, onnx_profile
-from profiling_daemon.analysis.compare import compare
+from profiling_daemon.analysis.comparison import Criteria, compare, read_run
 from profiling_daemon.analysis.profiles import reader, table
 from profiling_daemon.analysis.reading import read_file
-from profiling_daemon.analysis.report import summarize
 from profiling_daemon.exports.table import write_csv
 from tests.adapters.helpers import require_framework
 from tests.adapters.onnx_models import chain, save
@@ -368,9 +367,9 @@ def without_kernel_times(data):
 )
 def test_diff_takes_nothing_for_removed_that_was_not_measured(tmp_path, sample, damage, name):
     (tmp_path / "damaged").write_bytes(damage(sample.read_bytes()))
-    sides = [summarize(sample), summarize(tmp_path / "damaged")]
+    sides = [read_run(sample), read_run(tmp_path / "damaged")]
     for old, new in (sides, reversed(sides)):
-        [network] = compare(old, new, None)["networks"]
+        [network] = compare([old], [new], Criteria())["networks"]
         statuses = {row.get("name", "inferences"): row["status"] for row in (network["inferences"], *network["layers"])}
         assert statuses[name] == "unmeasured"
         assert not {"added", "removed"} & set(statuses.values())

@@ -217,9 +217,8 @@ def test_files_of_the_same_names_are_paired(home):
     (old / "more").mkdir()
     sides = find_runs(old, folder(home / "new", "a b c"))
     assert ([run.name for run in sides.old], sides.paired) == (["a", "b", "c"], True)
-    assert ["fewer than 8" in warning for warning in sides.warnings] == [True]
     sides = find_runs(old, folder(home / "other", "a b c d"))
-    assert (len(sides.new), sides.paired, "not paired" in sides.warnings[0]) == (4, False, True)
+    assert (len(sides.new), sides.paired) == (4, False)
     assert find_runs(old / "a", folder(home / "one", "x")).new == [home / "one/x"]
 
 

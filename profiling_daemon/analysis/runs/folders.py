@@ -1,23 +1,14 @@
 """Finds the runs on each side of a comparison, and says which part of a run counts."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from profiling_daemon.analysis.model import Selection
-from profiling_daemon.analysis.runs.judging import FEWEST_RUNS, FIRST_LOOK
+from profiling_daemon.analysis.runs.judging import FEWEST_RUNS
 from profiling_daemon.errors import ProfilingError
 from profiling_daemon.quantities import plural
 
 WARM_UP = Selection(skip=10, sparing=True)
-
-_UNPAIRED = (
-    "the two sides' files have different names, so their runs are not paired. If the machine's "
-    "speed changed between the sides, that counts as a change. `compare` takes runs in turns"
-)
-_FEW = (
-    f"with fewer than {FIRST_LOOK} runs a side, the intervals are wide, and a machine that has "
-    "two speeds can still pass for a change"
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,11 +18,12 @@ class Sides:
     old: list[Path]
     new: list[Path]
     paired: bool  # the runs at each index were taken one after the other
-    warnings: list[str] = field(default_factory=list)
 
 
-def without_warm_up(selection: Selection) -> Selection:
-    """The same stretch, less each network's warm-up."""
+def selection_for_runs(skip: int | None, selection: Selection) -> Selection:
+    """The same stretch less each network's warm-up, unless the user said what to skip."""
+    if skip is not None:
+        return selection
     return replace(WARM_UP, from_ns=selection.from_ns, to_ns=selection.to_ns)
 
 
@@ -49,10 +41,7 @@ def find_runs(old: Path, new: Path) -> Sides:
             "Record more, or give one capture for each side"
         )
     paired = [run.name for run in old_runs] == [run.name for run in new_runs]
-    warnings = [] if paired else [_UNPAIRED]
-    if fewest < FIRST_LOOK:
-        warnings.append(_FEW)
-    return Sides(old_runs, new_runs, paired, warnings)
+    return Sides(old_runs, new_runs, paired)
 
 
 def _runs_in(side: Path) -> list[Path]:

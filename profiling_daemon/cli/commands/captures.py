@@ -14,11 +14,9 @@ from profiling_daemon.cli.options import (
     ProfileFile,
     Skip,
     To,
-    checked,
     number_option,
     selection_of,
 )
-from profiling_daemon.quantities import parse_percentage
 
 
 class Table(StrEnum):
@@ -67,35 +65,6 @@ def report(
 
     view = report_view.View(top, by, group_by, counters)
     report.report(file, json, html, force, view, selection_of(skip, from_, to))
-
-
-def diff(
-    old: Annotated[
-        Path, typer.Argument(metavar="OLD", help="The capture or JSON profile to compare against.")
-    ],
-    new: Annotated[Path, typer.Argument(metavar="NEW", help="The one to judge.")],
-    fail_over: Annotated[
-        float | None,
-        typer.Option(
-            parser=checked(parse_percentage),
-            metavar="PERCENT",
-            help="Exit 3 if a median grew by more than this, such as 10%, "
-            "and by more than the runs' own noise.",
-        ),
-    ] = None,
-    skip: Skip = None,
-    from_: From = None,
-    to: To = None,
-    json: Json = False,
-) -> None:
-    """Compare two captures, layer by layer.
-
-    Examples:
-        profiling-daemon diff old.capture new.capture --skip 5 --fail-over 10%
-    """
-    from profiling_daemon.cli import diff
-
-    raise typer.Exit(diff.diff(old, new, fail_over, json, selection_of(skip, from_, to)))
 
 
 class Format(StrEnum):
