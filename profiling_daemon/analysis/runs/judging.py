@@ -62,7 +62,7 @@ class Measure:
     old: Sequence[float | None]
     new: Sequence[float | None]
     least_ns: float = 0  # growth of up to this is never held against it
-    gates: bool = True  # if not, it is only shown, and takes no risk from the others
+    gates: bool = True  # if not, it is only shown, and divides a risk only with its like
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,12 +106,12 @@ def is_look(pairs: int) -> bool:
 
 def judge(measures: Sequence[Measure], paired: bool, threshold: float | None) -> Verdict:
     """Judges all the measures of one comparison. `threshold` is a fraction of the old time."""
-    sizes = Counter(measure.family for measure in measures if measure.gates)
+    sizes = Counter((measure.family, measure.gates) for measure in measures)
     judgements = []
     for measure in measures:
         _, share_of_look = _look_for(min(len(measure.old), len(measure.new)))
         risk_of_family = (1 - CONFIDENCE) * share_of_look * _SHARE_OF_FAMILY[measure.family]
-        risk = risk_of_family / max(1, sizes[measure.family])
+        risk = risk_of_family / sizes[measure.family, measure.gates]
         judgements.append(_judge_one(measure, paired, risk, threshold))
     gating = [pair for pair in zip(measures, judgements, strict=True) if pair[0].gates]
     if threshold is None:
