@@ -1,8 +1,13 @@
 """Prints a comparison for a terminal. The verdict comes last, where the eye and a log end."""
 
+import textwrap
+
+from rich.console import Console
+
 from profiling_daemon.analysis.report import Document
 from profiling_daemon.cli.grids import print_grid
 from profiling_daemon.cli.tables import cell, console
+from profiling_daemon.cli.text import printable
 from profiling_daemon.exports import comparison_grids, comparison_text
 from profiling_daemon.quantities import plural
 
@@ -19,7 +24,7 @@ def show(result: Document, top: int | None) -> None:
     shown, rest = comparison_grids.shown_networks(result, top)
     for network in shown:
         out.print(cell(comparison_text.heading(network), "bold underline"))
-        out.print(cell(" ".join(comparison_text.remarks(network, result))))
+        out.print(*comparison_text.remarks(network, result), sep="\n")
         out.line()
         print_grid(out, comparison_grids.inference_grid(network, result))
         print_grid(out, comparison_grids.type_grid(network, result, top))
@@ -30,4 +35,15 @@ def show(result: Document, top: int | None) -> None:
     out.line()
     out.print(cell(comparison_text.headline(result), _STYLES.get(result["verdict"], "bold")))
     for line in comparison_text.findings(result):
-        out.print(cell(f"- {line}"))
+        _print_item(out, line)
+
+
+def _print_item(out: Console, sentence: str) -> None:
+    lines = textwrap.wrap(
+        printable(sentence),
+        out.width,
+        initial_indent="- ",
+        subsequent_indent="  ",
+        break_on_hyphens=False,
+    )
+    out.print(*lines, sep="\n")

@@ -1,7 +1,7 @@
 """The tables of a comparison, for the terminal, Markdown and the page."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from profiling_daemon.analysis.comparison.figures import STATISTICS
 from profiling_daemon.analysis.model import is_launch_time
@@ -13,6 +13,7 @@ _MOST_ROWS = 10
 _LEAST_ROWS = 5
 _MOST_NETWORKS = 10
 _LARGE_CHANGE = 9.995  # from here, decimals of a percentage only take room
+_FIGURES = ("Of", "Old", "New", "Change", "Interval", "Calls")
 _QUIET = ("same", "unjudged")
 _VERDICTS = {
     "same": "within noise",
@@ -32,11 +33,13 @@ def inference_grid(network: Document, result: Document) -> Grid:
 def type_grid(network: Document, result: Document, top: int | None = None) -> Grid:
     """Self time in one inference."""
     statistics = [each for each in result["on"] if each != "p99"] or ["mean"]
-    return _ranked_grid("type", network["types"], type_title, statistics, top)
+    types = network["types"] if _has_tables(network, top) else []
+    return _ranked_grid("type", types, type_title, statistics, top)
 
 
 def layer_grid(network: Document, result: Document, top: int | None = None) -> Grid:
-    return _ranked_grid("layer", network["layers"], layer_titler(network), result["on"], top)
+    layers = network["layers"] if _has_tables(network, top) else []
+    return _ranked_grid("layer", layers, layer_titler(network), result["on"], top)
 
 
 def shown_networks(
@@ -84,6 +87,11 @@ def calls(row: Document) -> str:
     return f"{format_number(row['old_calls'])} to {format_number(row['new_calls'])}"
 
 
+def _has_tables(network: Document, top: int | None) -> bool:
+    """That every layer of a new network is new goes without saying, unless the user asks."""
+    return top is not None or network["inferences"]["status"] not in ("added", "removed")
+
+
 def _ranked_grid(
     noun: str,
     items: list[Document],
@@ -97,22 +105,32 @@ def _ranked_grid(
         top = min(max(changed, _LEAST_ROWS), _MOST_ROWS)
     shown, rest = first(ranked, top)
     column = noun.capitalize() if len(statistics) > 1 else f"{noun.capitalize()} ({statistics[0]})"
-    rows: list[Row] = []
-    for item in shown:
-        for statistic in statistics:
-            suffix = f" ({statistic})" if len(statistics) > 1 else ""
-            row: Row = {column: title_of(item) + suffix, **_cells(item[statistic])}
-            if item["calls_changed"]:
-                row["Calls"] = calls(item)
-                if item[statistic]["status"] == "same" and not item[statistic]["inconclusive"]:
-                    is_more = item["new_calls"] > item["old_calls"]
-                    row["Verdict"] = "more calls" if is_more else "fewer calls"
-            rows.append(row)
+    rows = [
+        {column: title_of(item), **cells}
+        for item in shown
+        for cells in _rows_of(item, statistics)
+    ]
     if rest:
         changed = sum(_has_changed(item, statistics) for item in rest)
         verdict = plural(changed, "change") if changed else ""
         rows.append({column: left_out(len(rest), noun), "Verdict": verdict})
     return _grid(column, rows)
+
+
+def _rows_of(item: Document, statistics: list[str]) -> Iterator[Row]:
+    for statistic in statistics:
+        change = item[statistic]
+        if statistic != statistics[0] and change["low"] is None and not change["inconclusive"]:
+            continue
+        row = _cells(change)
+        if len(statistics) > 1:
+            row["Of"] = statistic
+        if item["calls_changed"]:
+            row["Calls"] = calls(item)
+            if change["status"] == "same" and not change["inconclusive"]:
+                is_more = item["new_calls"] > item["old_calls"]
+                row["Verdict"] = "more calls" if is_more else "fewer calls"
+        yield row
 
 
 def _has_changed(item: Document, statistics: list[str]) -> bool:
@@ -121,7 +139,7 @@ def _has_changed(item: Document, statistics: list[str]) -> bool:
 
 
 def _rank(item: Document, statistics: list[str]) -> tuple[bool, bool, bool, float]:
-    """Ties go by the time that it adds to an inference, or takes from it."""
+    """Ties go by the time that it adds to an inference or takes from it, or else by its time."""
     change = item[statistics[0]]
     old_ns = change["old_ns"] or 0
     new_ns = change["new_ns"] or 0
@@ -129,13 +147,13 @@ def _rank(item: Document, statistics: list[str]) -> tuple[bool, bool, bool, floa
         old_ns *= item["old_calls"] or 0
         new_ns *= item["new_calls"] or 0
     has_changed = _has_changed(item, statistics)
-    return item["regression"], item["inconclusive"], has_changed, abs(new_ns - old_ns)
+    weight_ns = abs(new_ns - old_ns) if has_changed else new_ns
+    return item["regression"], item["inconclusive"], has_changed, weight_ns
 
 
 def _grid(name_column: str, rows: list[Row]) -> Grid:
-    figures = ["Old", "New", "Change", "Interval"]
-    if any("Calls" in row for row in rows):
-        figures.append("Calls")
+    used = {title for row in rows for title in row}
+    figures = [title for title in _FIGURES if title in used]
     columns = [*text_columns(name_column), *figure_columns(*figures), *text_columns("Verdict")]
     return Grid(columns, rows, spare=["Interval"])
 

@@ -180,7 +180,7 @@ def _advice(result: Document, changes: list[_Change]) -> list[str]:
     is_doubtful = result["verdict"] == "inconclusive"
     if result["confidence"] is not None:
         return ["More runs, or longer ones, would narrow the intervals."] if is_doubtful else []
-    has_waited = any(
+    has_waited = not result["regression"] and any(
         change.is_of_inferences and change.figures["doubt"] == "waited" for change in changes
     )
     return [_USE_COMPARE] if is_doubtful or has_waited else []
