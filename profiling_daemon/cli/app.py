@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from profiling_daemon.cli.commands import captures, comparing, live, recording, setup
+from profiling_daemon.cli.commands import captures, comparing, live, recording, setup, turns
 from profiling_daemon.cli.help import Command
 from profiling_daemon.version import __version__
 
@@ -30,6 +30,7 @@ _program_command(recording.exec)
 _command(recording.record)
 _command(captures.report)
 _command(comparing.diff)
+_command(turns.compare)
 _command(captures.export)
 _command(captures.dump)
 _command(live.metrics)

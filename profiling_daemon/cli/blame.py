@@ -28,7 +28,9 @@ _WHILE_RUNNING = (
 _WAY_OUT = "To find out, use `run --no-timeline`, which still records counters"
 
 
-def blame_timeline(status: int, runtimes: Collection[RuntimeInfo], report: Document) -> list[str]:
+def blame_timeline(
+    status: int, runtimes: Collection[RuntimeInfo], report: Document, command: str = "run"
+) -> list[str]:
     """The lines to tell the user, if any.
 
     `status` is the program's, as a shell gives it. `runtimes` had their timelines on.
@@ -48,7 +50,7 @@ def blame_timeline(status: int, runtimes: Collection[RuntimeInfo], report: Docum
     }
     cause = _WHILE_RUNNING if pids_at_risk <= pids_with_inferences else _WHILE_LOADING
     return [
-        "the program failed while `run` had Arm NN's timeline on, which may be why.",
+        f"the program failed while `{command}` had Arm NN's timeline on, which may be why.",
         f"{cause}.",
         _WAY_OUT,
     ]

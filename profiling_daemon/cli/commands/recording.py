@@ -24,6 +24,15 @@ from profiling_daemon.quantities import parse_duration, parse_offset
 Command = Annotated[
     list[str], typer.Argument(metavar="-- COMMAND", help="The program and its arguments.")
 ]
+NoAdapters = Annotated[
+    bool, typer.Option("--no-adapters", help="Leave Python's frameworks, and PYTHONPATH, alone.")
+]
+HideCommand = Annotated[
+    bool,
+    typer.Option(
+        "--hide-command", help="Keep the command line, with any secret in it, out of the capture."
+    ),
+]
 
 _DEFAULT_BEFORE_NS = 5 * 10**9
 _DEFAULT_AFTER_NS = 2 * 10**9
@@ -44,17 +53,8 @@ def run(
             "--no-timeline", help="Turn no timeline on: record counters, and what flows anyway."
         ),
     ] = False,
-    no_adapters: Annotated[
-        bool,
-        typer.Option("--no-adapters", help="Leave Python's frameworks, and PYTHONPATH, alone."),
-    ] = False,
-    hide_command: Annotated[
-        bool,
-        typer.Option(
-            "--hide-command",
-            help="Keep the command line, with any secret in it, out of the capture.",
-        ),
-    ] = False,
+    no_adapters: NoAdapters = False,
+    hide_command: HideCommand = False,
     connect: Connect = None,
     tls: Tls = None,
 ) -> None:
