@@ -106,9 +106,7 @@ def _ranked_grid(
     shown, rest = first(ranked, top)
     column = noun.capitalize() if len(statistics) > 1 else f"{noun.capitalize()} ({statistics[0]})"
     rows = [
-        {column: title_of(item), **cells}
-        for item in shown
-        for cells in _rows_of(item, statistics)
+        {column: title_of(item), **cells} for item in shown for cells in _rows_of(item, statistics)
     ]
     if rest:
         changed = sum(_has_changed(item, statistics) for item in rest)

@@ -1,6 +1,7 @@
 """Reduces a capture to what a comparison needs: a few figures for each network, type and layer."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from profiling_daemon.analysis.comparison.figures import (
 )
 from profiling_daemon.analysis.comparison.histogram import steps_of
 from profiling_daemon.analysis.comparison.pairing import Identity, LayerKey
-from profiling_daemon.analysis.model import Layer, Origin, Selection, Topic
+from profiling_daemon.analysis.model import Finding, Layer, Origin, Selection, Topic
 from profiling_daemon.analysis.selection import describe, read_selected
 from profiling_daemon.analysis.summary import NetworkSummary, RuntimeSummary, Summary, Timings
 from profiling_daemon.client.capture import Progress
@@ -64,9 +65,12 @@ class Run:
 def read_run(
     path: Path, selection: Selection | None = None, progress: Progress = lambda _: None
 ) -> Run:
+    return digest(read_selected(path, selection, progress), str(path))
+
+
+def digest(findings: Iterable[Finding], name: str) -> Run:
     circumstances = Circumstances()
-    findings = circumstances.watch(read_selected(path, selection, progress))
-    summary = Summary(findings, explain=False)
+    summary = Summary(circumstances.watch(findings), explain=False)
     runtimes = summary.runtimes.values()
     networks = [
         _network_run(network, runtime, circumstances)
@@ -80,7 +84,7 @@ def read_run(
         if note.topic is Topic.PROFILE
     ]
     return Run(
-        name=str(path),
+        name=name,
         networks=networks,
         origin=summary.origin,
         losses=[loss["message"] for loss in report.losses(summary)],

@@ -23,6 +23,9 @@ from profiling_daemon.analysis.comparison.sides import Track
 from profiling_daemon.analysis.runs.judging import Family
 
 METHOD = "the noise within each run"
+# Whoever had the core also emptied its caches. So the time in which an inference did run is
+# doubted too: of that, this much of the share that it waited.
+_COLD_CACHES = 0.5
 
 
 def answer(question: Question, threshold: float | None) -> Answer:
@@ -108,6 +111,7 @@ def _waited_ns(question: Question, side: Track, figure: Figure, is_multiplied: b
     That would excuse every small layer. So one whose median multiplied gets only its share.
     """
     share = side.waited(question.statistic)
+    share += _COLD_CACHES * share * (1 - share)
     [inferences] = side.inferences
     if inferences is None or (is_multiplied and question.statistic == "p50"):
         return share * figure.ns
