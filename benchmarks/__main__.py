@@ -18,6 +18,7 @@ from benchmarks import (
     spans,
     startup,
 )
+from benchmarks.gate.trials import gate
 from benchmarks.harness import Bench
 
 GROUPS = {
@@ -33,6 +34,7 @@ GROUPS = {
     "busy": spans.busy,
     "evidence": evidence.evidence,
     "causes": causes.causes,
+    "gate": gate,
     "startup": startup.startup,
     "crowd": sampling.crowd,
     "directory": sampling.declaring,

@@ -152,6 +152,12 @@ def test_layers_and_rows_that_are_only_shown_do_not_widen_the_inference_s_interv
     assert (verdict.judgements[-1].status, verdict.judgements[-1].regression) == ("slower", False)
 
 
+def test_hundreds_of_rows_that_are_only_shown_are_not_called_changed_by_chance():
+    random = np.random.default_rng(8)
+    shown = [Measure(Family.LAYERS, *in_turns(random, jittery), gates=False) for _ in range(1000)]
+    assert {judgement.status for judgement in judge(shown, True, 0.1).judgements} == {"same"}
+
+
 @pytest.mark.parametrize(
     ("noise", "factor", "threshold", "outcome"),
     [

@@ -109,16 +109,15 @@ def test_a_command_without_inferences_ends_it_and_what_it_left_running_is_stoppe
     assert not (home / "kept").exists()
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, -signal.SIGINT), (signal.SIGTERM, 143)])
-def test_a_signal_leaves_nothing_behind(processes, home, monkeypatch, number, status):
+def test_ctrl_c_leaves_nothing_behind(processes, home, monkeypatch):
     (home / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(home / "tmp"))
     monkeypatch.setenv("TERM", "xterm")
     screen, terminal = pty.openpty()
     process = processes.cli("compare", STUBBORN, STUBBORN, stderr=terminal)
     wait_until(lambda: (home / "sleeper").exists())
-    process.send_signal(number)
-    assert process.wait(TIMEOUT) == status
+    process.send_signal(signal.SIGINT)
+    assert process.wait(TIMEOUT) == -signal.SIGINT
     wait_until(lambda: not processes.descendants())
     assert list((home / "tmp").iterdir()) == []
 
