@@ -84,6 +84,7 @@ class Evidence(StrEnum):
     HELD = "held_ns"  # with SHARED: the part of the inference in which no other task can have run
     GC = "gc_ns"  # the part of the inference in which any thread was collecting garbage
     OWN_GC = "own_gc_ns"  # the part of GC in which its own thread was
+    PROFILER = "profiler_ns"  # the part in which the producer did heavy work of its own, if any
 
     @property
     def is_time(self) -> bool:

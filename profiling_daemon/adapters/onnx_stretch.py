@@ -17,6 +17,7 @@ import bisect
 import os
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from time import monotonic_ns
 from typing import Any
@@ -76,7 +77,8 @@ class Stretch:
     """One session's profile. Every run of the session goes between `enter` and `leave`.
 
     `session` is ONNX Runtime's native one, and is not kept alive. `run_events` is the most events
-    of a run, if that is known. `coverage` learns what became of the nodes.
+    of a run, if that is known. `coverage` learns what became of the nodes. `overhead` marks
+    the work that may slow other runs.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class Stretch:
         file: ProfileFile,
         run_events: int | None,
         coverage: Coverage,
+        overhead: Callable[[], AbstractContextManager[None]],
         fail: Callable[[Exception], None],
     ) -> None:
         self.ended = False
@@ -94,6 +97,7 @@ class Stretch:
         self._file = file
         self._run_events = run_events
         self._coverage = coverage
+        self._overhead = overhead
         self._fail = fail
         self._events = 0  # an estimate from above, until the profile has been read
         self._is_delivered = False
@@ -204,7 +208,8 @@ class Stretch:
             self.ended = True
         elif self._closing_since and not self._is_abandoned:
             self.ended = True
-            session.end_profiling()
+            with self._overhead():
+                session.end_profiling()
 
     def _watch(self) -> None:
         self._is_watched = True
@@ -224,7 +229,7 @@ class Stretch:
             self._fail(error)
 
     def _deliver(self) -> None:
-        with self._delivering:
+        with self._delivering, self._overhead():
             with self._lock:
                 if self._is_delivered:
                     return

@@ -136,7 +136,9 @@ class OnnxRuntimeAdapter(Adapter):
         file.note_opened()
         run_events = most_events(session._model_path or session._model_bytes)
         coverage = self._coverage(self._network(session))
-        stretch = Stretch(session._sess, file, run_events, coverage, self.fail)
+        stretch = Stretch(
+            session._sess, file, run_events, coverage, self.runtime.overhead, self.fail
+        )
         self._stretches.set(session._sess, stretch)
 
     def _hide(self, unprofiled_result: object, original: Function) -> Function:

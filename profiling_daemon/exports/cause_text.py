@@ -19,6 +19,7 @@ _NAMES = {
     Cause.PAGE_FAULTS: "page faults",
     Cause.BLOCKED: "blocked",
     Cause.WORK: "extra work",
+    Cause.PROFILER: "the profiler's own work",
     Cause.UNKNOWN: "unexplained",
 }
 _ADVICE = {
@@ -30,6 +31,7 @@ _ADVICE = {
     Cause.PAGE_FAULTS: "reuse buffers, and warm up with the largest input.",
     Cause.BLOCKED: "look for a lock, I/O, or a busy Python thread that holds the GIL.",
     Cause.WORK: "see what those layers do only now and then.",
+    Cause.PROFILER: "ignore it. It reads each ONNX session's profile once.",
     Cause.UNKNOWN: "start from the layers named, or add finer spans.",
 }
 _NOTES = {
@@ -42,6 +44,7 @@ _NOTES = {
     Circumstance.LOST_DATA: "data was lost during it",
 }
 _NOTABLE_PART = 0.1  # of the excess; a smaller one is left out of a sentence
+_OUR_PROCESS = "profiling-daemo"  # the kernel keeps 15 bytes of a name
 _MAX_PARTS = 3
 _MAX_LAYERS = 2
 _MAX_ATTRIBUTES = 4
@@ -69,6 +72,10 @@ def layer_name(layer: Document) -> str:
     if layer["between"]:
         return "(between layers)"
     return "(unknown)" if layer["name"] is None else layer["name"] or "(unnamed)"
+
+
+def process_name(neighbour: Document) -> str:
+    return "the profiler" if neighbour["name"] == _OUR_PROCESS else neighbour["name"]
 
 
 def tail_sentence(network: Document) -> str:
@@ -101,10 +108,12 @@ def _parts(tail: Document) -> str:
     for cause, part_ns in _notable(tail["causes"]).items():
         verb = "" if parts else "of that was "
         part = f"{part_ns / tail['excess_ns']:.0%} {verb}{cause_name(cause)}"
+        if cause in tail["estimated_causes"]:
+            part += " (estimated)"
         if cause == Cause.CPU_WAIT:
             part += _mostly_while(tail["neighbours"])
         parts.append(part)
-    return "; ".join(parts) + (" (estimated)" if tail["estimated"] else "")
+    return "; ".join(parts)
 
 
 def _how_many(tail: Document, count: int) -> str:
@@ -127,7 +136,7 @@ def _processes(neighbours: list[Document]) -> str:
     """Names processes, with the pids of namesakes together."""
     pids_of: dict[str, list[str]] = {}
     for neighbour in neighbours:
-        pids_of.setdefault(neighbour["name"], []).append(str(neighbour["pid"]))
+        pids_of.setdefault(process_name(neighbour), []).append(str(neighbour["pid"]))
     return " and ".join(
         f"{name} ({'pid' if len(pids) == 1 else 'pids'} {', '.join(pids)})"
         for name, pids in pids_of.items()

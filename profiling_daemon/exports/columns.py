@@ -240,4 +240,5 @@ COLUMNS = (
     _evidence_column(Evidence.HELD),
     _evidence_column(Evidence.GC),
     _evidence_column(Evidence.OWN_GC),
+    _evidence_column(Evidence.PROFILER),
 )

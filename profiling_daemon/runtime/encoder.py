@@ -16,6 +16,7 @@ This runs for every span and holds the interpreter's lock, so it is written for 
 records are packed by one call, in which each line is one record.
 """
 
+import contextlib
 from collections.abc import Callable
 from datetime import timedelta
 from time import monotonic_ns
@@ -54,6 +55,7 @@ from protocol.vocabulary import (
 _NOBODY = -1  # in place of the GUID of a span that began while nobody listened
 _MARK = encode_record(DECLARATIONS)
 _COLLECTION = label_record(COLLECTION)
+_MANY_LAYERS = 50  # take a noticeable time to encode at once
 _MICROSECOND = timedelta(microseconds=1)
 
 # The ids of records, and the kinds of link.
@@ -304,8 +306,10 @@ class Encoder:
                 label = self._declarations.label(MEASUREMENT_PREFIX, name)
                 self._add_data(guid, nanoseconds, label)
         elif isinstance(span, RecordedSpan):
-            for layer in span.unfold():
-                self._finish(layer)
+            is_heavy = count_spans(span) >= _MANY_LAYERS
+            with self._tracer.overhead.timing() if is_heavy else contextlib.nullcontext():
+                for layer in span.unfold():
+                    self._finish(layer)
 
     def _add_attributes(self, guid: int, attributes: Attributes) -> None:
         label = self._declarations.label
@@ -328,6 +332,9 @@ class Encoder:
         collecting = self._tracer.collections.overlap(span._start, span._end or 0, span._thread)
         if collecting is not None:
             evidence[Evidence.GC], evidence[Evidence.OWN_GC] = collecting
+        overhead_ns = self._tracer.overhead.overlap(span._start, span._end or 0)
+        if overhead_ns:
+            evidence[Evidence.PROFILER] = overhead_ns
         links = [
             _pack_data(_LINK, _DATA, self._next_guid(), guid, value, labels[name])
             for name, value in evidence.items()

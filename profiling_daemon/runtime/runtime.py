@@ -10,6 +10,7 @@ import operator
 import os
 import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Self, cast
 
 from profiling_daemon.address import RUNTIME_VARIABLE, Address, runtime_address
@@ -219,6 +220,10 @@ class Runtime:
             raise TypeError(f"hurry must be a function, not {type(hurry).__name__}")
         self._tripwire.touch()
         return Postponed(self._tracer, hurry)
+
+    def overhead(self) -> AbstractContextManager[None]:
+        """Marks a block as an adapter's heavy work, so that reports know what it slowed."""
+        return self._tracer.overhead.timing()
 
     def note(self, topic: str, text: str, *, inherited: bool = True) -> None:
         """Shows clients one sentence about this program, such as why a figure is missing.

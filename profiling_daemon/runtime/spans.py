@@ -35,6 +35,7 @@ from profiling_daemon.runtime.garbage import Collections
 from profiling_daemon.runtime.instruments import Instrument
 from profiling_daemon.runtime.interrupts import catches_everywhere
 from profiling_daemon.runtime.native import thread
+from profiling_daemon.runtime.overhead import Overhead
 from profiling_daemon.runtime.tenure import Tenure
 from profiling_daemon.runtime.tripwire import Tripwire
 
@@ -415,6 +416,7 @@ class Tracer:
         self.collections.allow(False)
         self.collections = Collections()
         self.budget = Budget()
+        self.overhead = Overhead()
         self.thread = _ThisThread(self.budget, self.collections)
         self.queue: deque[Item] = deque()
         self._drops = itertools.count()  # which, unlike `+=`, is atomic

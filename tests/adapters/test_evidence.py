@@ -44,11 +44,34 @@ def test_every_way_of_running_has_evidence(profiled, home):
     profiled(PROGRAM)
     inferences, _ = evidence_in(home / "recorded")
     seen = {name: inference.evidence for name, [inference] in inferences.items()}
+    for found in seen.values():
+        found.pop("profiler_ns", None)  # an earlier session's profile may have been read meanwhile
 
     # One of ONNX Runtime's own threads runs it, so the caller's readings would be wrong.
     assert seen.pop("queued.onnx").keys() == {"gc_ns", "own_gc_ns"}
-    everything = {name.value for name in Evidence} - {"held_ns"}
+    everything = {name.value for name in Evidence} - {"held_ns", "profiler_ns"}
     names = ("postponed.onnx", "plain.onnx", "adder.tflite", "Sequential")
     assert {name: found.keys() for name, found in seen.items()} == dict.fromkeys(names, everything)
     assert all(found["cpu_ns"] > 0 and not found["shared_thread"] for found in seen.values())
     assert seen["Sequential"]["own_gc_ns"] > 1_000_000
+
+
+READ_DURING_A_SPAN = """
+import numpy as np, onnxruntime as ort, profiling_daemon, time
+from profiling_daemon.adapters.onnx_stretch import MAX_RUNS
+
+runtime = profiling_daemon.Runtime(adapters=True)
+session = ort.InferenceSession("product.onnx")
+with runtime.span("request"):
+    for _ in range(MAX_RUNS + 1):
+        session.run(None, {"x": np.zeros((4, 4), np.float32)})
+    time.sleep(0.002)
+"""
+
+
+def test_an_inference_knows_that_a_profile_was_taken_during_it(profiled, home):
+    require_framework("onnx", "onnxruntime")
+    save("product.onnx", PRODUCT)
+    profiled(READ_DURING_A_SPAN, start=False)
+    [request] = evidence_in(home / "recorded")[0]["request"]
+    assert 0 < request.evidence["profiler_ns"] < request.duration

@@ -57,6 +57,33 @@ def test_a_threads_readings_divide_the_excess(evidence, causes):
     assert not item["estimated"]
 
 
+@pytest.mark.parametrize(
+    ("evidence", "overlap", "causes"),
+    [
+        (thread(cpu=10, wait=10, slept=3), 35, {"profiler": 30}),
+        (thread(slept=1), 10, {"blocked": 20, "profiler": 10}),
+        (thread(gc=25, slept=6), 35, {"garbage_collection": 25, "profiler": 5}),
+    ],
+)
+def test_the_profiler_owns_up_to_as_much_as_its_work_overlapped(evidence, overlap, causes):
+    item = one_spike(35, {**evidence, Evidence.PROFILER: overlap * MS}, thread())
+    assert (in_ms(item), item["estimated_causes"]) == (causes, ["profiler"])
+
+
+def test_a_neighbour_of_our_own_is_called_the_profiler():
+    item = one_spike(35, thread(wait=30), thread(), waited=30, beside=("profiling-daemo", 7))
+    assert headline(item).endswith("while the profiler (pid 7) ran")
+
+
+def test_the_sentence_marks_only_the_causes_that_are_estimated():
+    run = Run()
+    run.repeat(70, 5, thread(), **QUIET)
+    run.infer(65, thread(wait=60), waited=60, stopped=60)
+    run.repeat(70, 5, thread(), **QUIET)
+    run.infer(45, thread(slept=1))
+    assert tail_sentence(run.report()).endswith("60% of that was throttled by a CPU limit (estimated); 40% blocked.")
+
+
 def test_a_usual_inference_needs_no_readings():
     assert in_ms(one_spike(35, thread(wait=30), None)) == {"cpu_wait": 25, "unknown": 5}
 

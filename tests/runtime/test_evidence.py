@@ -26,7 +26,7 @@ from tests.reports import report_of
 from tests.synthetic import write_packets
 
 MS = 1_000_000
-EVERYTHING = {name.value for name in Evidence} - {"held_ns"}  # which only a task that gave way has
+EVERYTHING = {name.value for name in Evidence} - {"held_ns", "profiler_ns"}  # which only some inferences have
 OF_COLLECTIONS = {"gc_ns", "own_gc_ns"}
 OF_GETRUSAGE = {"system_ns", "minor_faults", "major_faults", "voluntary_switches", "involuntary_switches"}
 
@@ -95,6 +95,22 @@ def test_work_is_cpu_time_to_better_than_a_tick(runtime, only, kind):
     assert 3 * MS <= seen["cpu_ns"] <= inference.duration + seen["slack_ns"]
     assert seen["system_ns"] <= seen["cpu_ns"]
     assert (seen["shared_thread"], seen["gc_ns"], seen["own_gc_ns"]) == (0, 0, 0)
+
+
+def test_the_profilers_own_work_counts_once_and_only_where_it_overlaps(runtime, sent):
+    with runtime.overhead(), runtime.overhead(), runtime.span("within"):
+        compute(2)
+    with runtime.span("after"):
+        compute(2)
+    with runtime.span("partly"):
+        compute(2)
+        with runtime.overhead():
+            compute(2)
+    inferences, _ = sent()
+    [within], [after], [partly] = (inferences[name] for name in ("within", "after", "partly"))
+    assert within.evidence["profiler_ns"] == within.duration
+    assert "profiler_ns" not in after.evidence
+    assert 2 * MS <= partly.evidence["profiler_ns"] <= partly.duration - 2 * MS
 
 
 def test_a_sleep_is_neither_work_nor_a_wait_for_a_core(runtime, only):

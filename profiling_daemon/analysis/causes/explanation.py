@@ -23,6 +23,7 @@ class Cause(StrEnum):
     PAGE_FAULTS = "page_faults"
     BLOCKED = "blocked"
     WORK = "work"
+    PROFILER = "profiler"
     UNKNOWN = "unknown"
 
 

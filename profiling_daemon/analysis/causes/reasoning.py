@@ -16,6 +16,8 @@ Without readings of its own thread, all the time is in one pool. Only collection
 sampled counters claim from that, and what is left is `unknown`. The same goes for a task that
 shares its thread, except that it was surely `blocked` while the whole thread slept. But the time in
 which a task is known to have held its thread is divided first, as an inference of its own.
+
+Last, the time in which the profiler itself was hard at work is taken from the causes it mimics.
 """
 
 from collections.abc import Mapping
@@ -31,6 +33,7 @@ _FEWEST_MINOR_FAULTS = 16
 _NOTABLE_PART = 0.1  # of the excess; less is not worth turning a measurement into an estimate
 _LOCK_POLL_NS = 6_000_000  # a thread that waits for the interpreter's lock wakes after 5 ms
 _STALLED_PART = 0.25  # of another thread's collection; a thread that slept so long waited for it
+_LIKE_THE_PROFILER = (Cause.BLOCKED, Cause.CPU_WAIT, Cause.WORK, Cause.UNKNOWN)
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,8 +126,21 @@ def divide(slow: Readings, usual: Readings, counters: Counters) -> Division:
         _divide_task(division, slow, usual, counters)
     else:
         _divide_by_process(division, slow, usual, counters)
-    division.fit(max(slow.duration_ns - usual.duration_ns, 0))
+    excess_ns = max(slow.duration_ns - usual.duration_ns, 0)
+    division.fit(excess_ns)
+    _charge_the_profiler(division, _extra(Evidence.PROFILER, slow, usual), excess_ns)
     return division
+
+
+def _charge_the_profiler(division: Division, overlap_ns: int, excess_ns: int) -> None:
+    """Gives the profiler what its work looks like from outside, up to the time that it worked."""
+    overlap = _Pool(overlap_ns)
+    for cause in _LIKE_THE_PROFILER:
+        if cause in division.parts:
+            division.parts[cause] -= overlap.take(division.parts[cause])
+    division.parts = {cause: ns for cause, ns in division.parts.items() if ns}
+    unclaimed_ns = excess_ns - sum(division.parts.values())
+    division.give(Cause.PROFILER, min(overlap_ns, unclaimed_ns), is_estimated=True)
 
 
 def _extra(kind: Evidence, slow: Readings, usual: Readings) -> int:

@@ -15,7 +15,7 @@ from profiling_daemon.analysis.causes.explanation import (
 )
 
 _Item = TypeVar("_Item")
-_NOTABLE_PART = 0.05  # of the tail's excess; less that is estimated does not make the whole so
+_NOTABLE_PART = 0.05  # of a time; less that is estimated does not make the whole so
 
 
 def in_turns(items: Sequence[_Item], count: int, cause_of: Callable[[_Item], str]) -> list[_Item]:
@@ -52,9 +52,12 @@ class Tail:
         for each in members:
             causes.update(each.causes)
         excess_ns = sum(causes.values())
-        estimated_ns = sum(
-            each.causes[cause] for each in members for cause in each.estimated_causes
-        )
+        estimates: Counter[Cause] = Counter()
+        for each in members:
+            estimates.update({cause: each.causes[cause] for cause in each.estimated_causes})
+        estimated = {
+            cause: ns for cause, ns in estimates.items() if ns > _NOTABLE_PART * causes[cause]
+        }
         return {
             "count": len(members),
             "at_least": self.is_cut,
@@ -62,7 +65,8 @@ class Tail:
             "excess_ns": excess_ns,
             "mean_excess_ns": excess_ns // len(members),
             "causes": {cause.value: ns for cause, ns in largest_first(causes).items()},
-            "estimated": estimated_ns > _NOTABLE_PART * excess_ns,
+            "estimated": estimates.total() > _NOTABLE_PART * excess_ns,
+            "estimated_causes": [cause.value for cause in largest_first(estimated)],
             "neighbours": _neighbours(members, causes[Cause.CPU_WAIT]),
             "larger_inputs": len(later) - len(spikes) if spikes else 0,
         }

@@ -83,7 +83,7 @@ class Listed:
         facts = [(name, str(value)) for name, value in self.item["attributes"].items()]
         for neighbour in self.item["neighbours"]:
             used = format_duration(neighbour["cpu_ns"])
-            process = f"{neighbour['name']} (pid {neighbour['pid']})"
+            process = f"{cause_text.process_name(neighbour)} (pid {neighbour['pid']})"
             facts.append(("Ran meanwhile", f"{process}, for about {used}"))
         return facts
 
