@@ -3,6 +3,7 @@
 They are plain text, and hold names that other programs chose.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -79,6 +80,7 @@ def findings(result: Document) -> list[str]:
     tails = [_tail(change, result) for change in others if _is_moved_tail(change)]
     lines += _limited(tails, "tail")
     lines += _limited(list(_changes_of_calls(result)), "changed count")
+    lines += _limited(list(_changes_of_layers(result)), "network")
     if result["judged"]:
         lines += _limited(list(_unjudged(result)), "network")
     return lines + _advice(result, changes)
@@ -159,6 +161,15 @@ def _changes_of_calls(result: Document) -> Iterator[str]:
             if layer["calls_changed"]:
                 subject = f"{network['heading']}, layer {title(layer)}"
                 yield f"{subject}: calls in an inference went from {calls(layer)}."
+
+
+def _changes_of_layers(result: Document) -> Iterator[str]:
+    for network in result["networks"]:
+        statuses = Counter(layer["status"] for layer in network["layers"])
+        is_on_both_sides = network["inferences"]["status"] not in ("added", "removed")
+        if is_on_both_sides and (statuses["added"] or statuses["removed"]):
+            added = plural(statuses["added"], "layer")
+            yield f"{network['heading']}: {added} added, and {statuses['removed']:,} removed."
 
 
 def _unjudged(result: Document) -> Iterator[str]:

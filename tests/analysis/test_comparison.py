@@ -106,6 +106,12 @@ def test_a_network_that_vanished_cannot_be_judged(home):
     assert "track is only on the new side" in command(missing, base, "--fail-over", "10%").stdout
 
 
+def test_without_a_threshold_it_says_whether_anything_changed():
+    assert compare([steady(5)], [steady(5)], Criteria())["verdict"] == "same"
+    result = compare([steady(5)], [steady(4)], Criteria())
+    assert (result["verdict"], findings(result)) == ("changed", ["net: p50 went from 5.05 ms to 4.04 ms (-20.0%)."])
+
+
 def test_a_pool_of_workers_may_shrink():
     one = steady(5)
     assert compare([replace(one, networks=one.networks * 3)], [one], GATE)["verdict"] == "passed"
@@ -135,6 +141,7 @@ def test_types_compare_when_layers_were_fused_and_renamed(name, runs):
     types = {row["type"]: (row["status"], row["old_p50_ns"], row["new_p50_ns"]) for row in network["types"]}
     assert types == {"Conv": ("slower", 8 * MS, 10 * MS), "Relu": ("removed", 3 * MS, None)}
     assert (result["verdict"], result["warnings"]) == ("passed", [])
+    assert findings(result)[-1].endswith(": 2 layers added, and 3 removed.")
 
 
 def test_a_type_of_many_small_layers_gates_over_several_runs():

@@ -1,7 +1,7 @@
 """The comparison as a document: what `diff --json` prints, and its other forms are drawn from."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from profiling_daemon.analysis.comparison import many_runs, one_run
 from profiling_daemon.analysis.comparison.caveats import notes_of, warnings_of
@@ -119,11 +119,13 @@ def _verdict(result: Document) -> str:
         return "unjudged"
     if result["threshold"] is not None:
         return "inconclusive" if result["inconclusive"] else "passed"
-    has_changed = any(_CHANGES.intersection(_statuses(each)) for each in result["networks"])
-    rows = (row for network in result["networks"] for row in network["layers"])
-    return "changed" if has_changed or any(row["calls_changed"] for row in rows) else "same"
+    has_changed = any(_has_changed(network, result["on"]) for network in result["networks"])
+    return "changed" if has_changed else "same"
 
 
-def _statuses(network: Document) -> Iterator[str]:
-    for row in (network["inferences"], *network["types"], *network["layers"]):
-        yield from (row[each]["status"] for each in ("p50", "p99", "mean") if row[each])
+def _has_changed(network: Document, on: list[str]) -> bool:
+    """A tail that moved counts, whichever statistics were asked for."""
+    rows = [network["inferences"], *network["types"], *network["layers"]]
+    statuses = {row[each]["status"] for row in rows for each in on if row[each]}
+    statuses.add(network["inferences"]["p99"]["status"])
+    return bool(statuses & _CHANGES) or any(row["calls_changed"] for row in rows)
