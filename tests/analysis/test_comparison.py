@@ -126,6 +126,10 @@ def test_networks_that_share_next_to_nothing_are_not_paired(names):
     assert "no network in common" in result["why_unjudged"]
 
 
+def test_a_network_of_which_nothing_is_known_is_not_taken_for_a_named_one():
+    assert compare([steady(1, name=None)], [of_layers({"conv": 50})], GATE)["verdict"] == "unjudged"
+
+
 def test_a_renamed_network_is_known_by_its_layers():
     result = compare([of_layers({"a": 1, "b": 1}, name="v1")], [of_layers({"a": 2, "b": 1}, name="v2")], GATE)
     assert inferences(result)["change"] == 0.5

@@ -133,8 +133,7 @@ def _traits(network: Identity) -> Iterator[Hashable]:
 
 def _is_nothing_against(old: Identity, new: Identity) -> bool:
     """Whether two networks can be told apart neither by their names nor by their layers."""
-    names_differ = old.name and new.name and old.name != new.name
-    return not names_differ and not (old.layer_names and new.layer_names)
+    return old.name == new.name and not (old.layer_names and new.layer_names)
 
 
 def _may_be_same(old: Identity, new: Identity) -> bool:
