@@ -48,6 +48,9 @@ ONLY_COUNTED = (
     "`profiling-daemon run -- PROGRAM`, `record --timeline` or `exec --timeline`."
 )
 _PERCENTILES = {"min_ns": 0, "p50_ns": 50, "p99_ns": 99, "max_ns": 100}
+# A silence suggests a hang if it is this long, and this many times the usual pace of inferences.
+_HANG_NS = 3 * 10**9
+_HANG_FACTOR = 10
 
 
 def summarize(
@@ -116,6 +119,16 @@ def why_empty(summary: Summary) -> str:
     if Topic.PROFILE in topics:
         return "Its profile holds no timed inference."
     return ONLY_COUNTED if any(map(counted_network, summary.counters)) else NO_TIMELINE
+
+
+def may_hang(runtime: Document) -> bool:
+    """Whether a report's runtime ends in a silence that is long for it."""
+    last = runtime["last_inference"]
+    if not last or last["silent_ns"] is None:
+        return False
+    rate = sum(network["inferences"]["rate_per_s"] or 0 for network in runtime["networks"])
+    pace_ns = max(last["duration_ns"], 1e9 / rate if rate else 0)
+    return bool(last["silent_ns"] > max(_HANG_NS, _HANG_FACTOR * pace_ns))
 
 
 def _selection(selected: Selected) -> Document:

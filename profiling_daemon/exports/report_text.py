@@ -7,7 +7,7 @@ takes `top`, it shows that many rows, or all for 0.
 from collections import Counter
 
 from profiling_daemon.analysis.model import is_launch_time
-from profiling_daemon.analysis.report import Document
+from profiling_daemon.analysis.report import Document, may_hang
 from profiling_daemon.exports.grid import (
     Grid,
     Row,
@@ -22,12 +22,10 @@ UNKNOWN = "(unknown)"
 BETWEEN_LAYERS = "(between layers)"
 _FIGURES = ("Count", "Total", "Mean", "p50", "p99", "Max")
 _SPARE_FIGURES = ("Mean", "Total", "p99", "Count")
-# A silence suggests a hang if it is this long, and this many times the usual pace of inferences.
-_HANG_NS = 3 * 10**9
-_HANG_FACTOR = 10
 _NOTABLE_SHARE = 0.05
 _MAX_PARTLY_COVERED = 3
 _DISTORTING_SHARE = 0.1
+_BUDGET_LABELS = {"met": "Within budget", "unchecked": "NOT CHECKED", "broken": "OVER BUDGET"}
 _PLAIN_BACKENDS = ("CPU", "Python")  # it goes without saying that layers ran there
 
 
@@ -38,6 +36,10 @@ def origin_line(report: Document) -> str:
     kernel = origin["kernel"] and f"kernel {origin['kernel']}"
     facts = [fact for fact in (origin["host"], origin["cpu"], cores, kernel) if fact]
     return f"Measured on {', '.join(facts)}." if facts else ""
+
+
+def budget_line(result: Document) -> str:
+    return f"{_BUDGET_LABELS[result['status']]}, {result['message']}"
 
 
 def runtime_details(runtime: Document, report: Document) -> str:
@@ -65,7 +67,7 @@ def runtime_line(runtime: Document) -> str:
 def runtime_warning(runtime: Document) -> str:
     """Tells of a possible hang, and of executions that are in no figure."""
     sentences = []
-    if _may_hang(runtime):
+    if may_hang(runtime):
         last = runtime["last_inference"]
         sentences.append(
             f"It may be stuck or idle: no inference finished in its last "
@@ -81,15 +83,6 @@ def runtime_warning(runtime: Document) -> str:
         inferences = plural(runtime["untimed_inferences"], "inference")
         sentences.append(f"Not timed, as asynchronous: {inferences}.")
     return " ".join(sentences)
-
-
-def _may_hang(runtime: Document) -> bool:
-    last = runtime["last_inference"]
-    if not last or last["silent_ns"] is None:
-        return False
-    rate = sum(network["inferences"]["rate_per_s"] or 0 for network in runtime["networks"])
-    pace_ns = max(last["duration_ns"], 1e9 / rate if rate else 0)
-    return bool(last["silent_ns"] > max(_HANG_NS, _HANG_FACTOR * pace_ns))
 
 
 def network_lines(network: Document) -> list[str]:

@@ -45,6 +45,14 @@ def report(
     counters: Annotated[
         bool, typer.Option("--counters", help="Show the table of all counters.")
     ] = False,
+    budget: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NETWORK:]FIGURE=LIMIT",
+            help="Exit 3 if a network's p50, p99, mean or max is over a limit, such as p99=50ms, "
+            "and 1 if that cannot be checked. May be repeated.",
+        ),
+    ] = None,
     json: Json = False,
     html: Annotated[
         Path | None, typer.Option(metavar="OUT", help="Write one self-contained page.")
@@ -60,11 +68,18 @@ def report(
         profiling-daemon report first.capture
         profiling-daemon report first.capture --by type --skip 5
         profiling-daemon report first.capture --from 2s --to 10s --html report.html
+        profiling-daemon report first.capture --budget p99=50ms
     """
+    from profiling_daemon.analysis.budgets import Budget
     from profiling_daemon.cli import report, report_view
 
+    try:
+        budgets = [Budget.parse(text) for text in budget or ()]
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="'--budget'") from None
     view = report_view.View(top, by, group_by, counters)
-    report.report(file, json, html, force, view, selection_of(skip, from_, to))
+    selection = selection_of(skip, from_, to)
+    raise typer.Exit(report.report(file, json, html, force, view, selection, budgets))
 
 
 class Format(StrEnum):
