@@ -7,7 +7,7 @@ import threading
 
 from tests.limits import Neighbour
 
-MEAN_SECONDS = 2  # of a stay, and of an absence. That is some runs long, so it often changes within a pair
+MEAN_SECONDS = 8  # of a stay, and of an absence. It thus comes or goes about twice in 20 pairs
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Runs a small convolutional network in a new process for each request, without importing PyTorch each time.
 
-The import takes ten times as long as a run, and the benchmark needs a thousand runs. So a run is a fork of this
+The import takes ten times as long as a run, and the benchmark needs two thousand runs. So a run is a fork of this
 process, which takes on the environment that `compare` gave to the requesting command. Each builds its own model.
 
     python pytorch_server.py REQUESTS ANSWERS     both are named pipes
@@ -30,7 +30,7 @@ def run(channels, inferences, requester):
         nn.ReLU(),
         nn.Conv2d(channels, 32, 3, padding=1),
     ).eval()
-    image = torch.rand(1, 32, 56, 56)
+    image = torch.rand(1, 32, 48, 48)
     with torch.inference_mode():
         for _ in range(inferences):
             model(image)

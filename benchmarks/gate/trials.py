@@ -6,7 +6,6 @@ import shlex
 import subprocess
 import sys
 from dataclasses import dataclass
-from multiprocessing.pool import ThreadPool
 
 from benchmarks.gate.neighbour import coming_and_going
 from benchmarks.harness import Row
@@ -62,19 +61,14 @@ def pytorch(processes, namespace):
 
 
 def gate(bench):
-    """Both programs are tried at once, which halves the time, and makes each another neighbour of the other."""
     with bench.scene() as (processes, namespace):
         Daemon(processes, namespace=namespace).start()
         programs = [armnn(bench), pytorch(processes, namespace)]
-
-        def try_out(program):
-            equal = trials(namespace, f"{program.name}, equal", program.usual, program.usual, EQUAL)
-            more = trials(namespace, f"{program.name}, more work", program.usual, program.more_work, WITH_MORE_WORK)
-            return list(rows(program.name, equal, more))
-
-        with coming_and_going(processes), ThreadPool(len(programs)) as pool:
-            for own_rows in pool.imap_unordered(try_out, programs):
-                yield from own_rows
+        with coming_and_going(processes):
+            for program in programs:
+                equal = trials(namespace, f"{program.name}, equal", program.usual, program.usual, EQUAL)
+                more = trials(namespace, f"{program.name}, more work", program.usual, program.more_work, WITH_MORE_WORK)
+                yield from rows(program.name, equal, more)
 
 
 def trials(namespace, title, old, new, count):
