@@ -9,12 +9,12 @@ from profiling_daemon.analysis.model import Selection
 from profiling_daemon.analysis.report import Document
 from profiling_daemon.analysis.runs.folders import find_runs, selection_for_runs
 from profiling_daemon.cli import diff_view
-from profiling_daemon.cli.output import check_not_input
+from profiling_daemon.cli.output import check_not_input, created
 from profiling_daemon.cli.tables import reading
 from profiling_daemon.cli.text import print_json, say
 from profiling_daemon.client.capture import check_free
 from profiling_daemon.errors import ProfilingError
-from profiling_daemon.exports import comparison_text
+from profiling_daemon.exports import comparison_markdown, comparison_text
 
 REGRESSION = 3  # the exit status
 
@@ -82,8 +82,12 @@ def present(result: Document, output: Output) -> int:
         say(note)
     for warning in result["warnings"]:
         say(f"warning: {warning}")
+    if output.html:
+        _write_page(result, output.html, output)
     if output.as_json:
         print_json(result)
+    elif output.markdown:
+        print(comparison_markdown.render(result, output.top), end="")
     else:
         diff_view.show(result, output.top)
     if result["regression"]:
@@ -93,3 +97,11 @@ def present(result: Document, output: Output) -> int:
     if result["inconclusive"]:
         say(f"warning: {comparison_text.headline(result)} That does not fail the gate.")
     return 0
+
+
+def _write_page(result: Document, path: Path, output: Output) -> None:
+    from profiling_daemon.exports.page.comparison import render
+
+    with created(path, output.force) as file:
+        file.write(render(result, output.top).encode(errors="backslashreplace"))
+    say(f"wrote {path}")

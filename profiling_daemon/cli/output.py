@@ -43,10 +43,10 @@ def drafted(path: Path, force: bool, inputs: Iterable[Path]) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def created(path: Path, force: bool, source: Path) -> Iterator[BinaryIO]:
-    """Yields an open file that becomes `path`. `source` is the command's input."""
+def created(path: Path, force: bool, *inputs: Path) -> Iterator[BinaryIO]:
+    """Yields an open file that becomes `path`. It may not be one of the command's `inputs`."""
     with (
-        drafted(path, force, [source]) as draft,
+        drafted(path, force, inputs) as draft,
         _explaining_errors(path),
         draft.open("wb") as file,
     ):

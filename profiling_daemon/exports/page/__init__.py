@@ -1,7 +1,8 @@
 """Pages that are one HTML file, and fetch nothing.
 
     shell.py         fills a template in, and inlines its styles and scripts
-    report.py        the report's page; another page is a module like it, with a template
+    report.py        the report's page
+    comparison.py    the page of `diff` and `compare`, with its plots in comparison_plots.py
     layer_tree.py    a network's layers, as the icicle and the table take them
     slow.py          a network's slow inferences
     plots.py         the geometry of plots, with round numbers from ticks.py

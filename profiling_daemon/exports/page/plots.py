@@ -22,7 +22,7 @@ from profiling_daemon.quantities import format_duration, plural
 _HEIGHT = 100  # of an SVG, in which y grows downwards
 _VIEW_WIDTH = 1000  # of the narrowest view, in an SVG's units
 _BINS = 40
-_LEAST_LATENCY_RANGE = 1.05  # so that equal latencies still have an axis
+LEAST_LATENCY_RANGE = 1.05  # so that equal latencies still have an axis
 _GAP_STEPS = 10  # a line is broken where points are this many times further apart than usual
 
 
@@ -119,8 +119,8 @@ class Histogram:
 def histogram(latencies: Distribution) -> Histogram:
     """Plots latencies on a logarithmic axis, so that a slow one does not squeeze the others."""
     values, counts = latencies.histogram()
-    low = max(1, latencies.percentile(0)) / _LEAST_LATENCY_RANGE
-    high = max(1, latencies.percentile(100)) * _LEAST_LATENCY_RANGE
+    low = max(1, latencies.percentile(0)) / LEAST_LATENCY_RANGE
+    high = max(1, latencies.percentile(100)) * LEAST_LATENCY_RANGE
     edges = np.geomspace(low, high, _BINS + 1)
     binned, _ = np.histogram(np.clip(values, edges[0], edges[-1]), edges, weights=counts)
     levels = ticks.value_steps(0, max(2, int(binned.max())))
@@ -130,12 +130,16 @@ def histogram(latencies: Distribution) -> Histogram:
             bounds = f"{format_duration(edges[index])} to {format_duration(edges[index + 1])}"
             tooltip = f"{plural(count, 'inference')}, {bounds}"
             bars.append(Bar(index / _BINS, 1 / _BINS, count / levels[-1], tooltip))
-    x_ticks = [
-        Tick(math.log(value / low) / math.log(high / low), format_duration(value))
-        for value in ticks.logarithmic_steps(low, high)
-    ]
     y_ticks = [Tick(level / levels[-1], f"{level:,.0f}") for level in levels]
-    return Histogram(x_ticks, y_ticks, bars)
+    return Histogram(latency_ticks(low, high), y_ticks, bars)
+
+
+def latency_ticks(low_ns: float, high_ns: float) -> list[Tick]:
+    """The ticks of a logarithmic axis."""
+    return [
+        Tick(math.log(value / low_ns) / math.log(high_ns / low_ns), format_duration(value))
+        for value in ticks.logarithmic_steps(low_ns, high_ns)
+    ]
 
 
 def over_time(
