@@ -88,9 +88,9 @@ def compare(namespace, old, new):
     [network] = document["networks"]
     return Answer(
         fails=result.returncode == REGRESSION,
-        is_inconclusive=document["inconclusive"] and not document["regression"],
+        is_inconclusive=document["verdict"] == "inconclusive",
         sees_change=network["inferences"]["status"] != "same",
-        pairs=document["runs"]["old"],
+        pairs=document["old"]["runs"],
     )
 
 
