@@ -188,6 +188,13 @@ def test_waiting_makes_a_slowdown_of_its_size_inconclusive(trouble):
     assert compare([old], [steady(20, **trouble)], GATE)["regression"]
 
 
+def test_paired_runs_are_warned_of_only_if_one_side_waited_more():
+    busy = [steady(10, 40, thread(wait=5))] * 8
+    assert compare(busy, busy, GATE, paired=True)["warnings"] == []
+    [warning] = compare([steady(5)] * 8, busy, GATE, paired=True)["warnings"]
+    assert warning.endswith("0% of their time in a usual old run, and 50% in a new one")
+
+
 def test_the_old_sides_wait_counts_too():
     assert compare([steady(10, 40, thread(wait=5))], [steady(13)], GATE)["verdict"] == "inconclusive"
 

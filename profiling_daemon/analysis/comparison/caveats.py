@@ -9,6 +9,7 @@ from profiling_daemon.analysis.runs.judging import FIRST_LOOK
 
 _MACHINE = {"host": "host", "cpu": "CPU", "cores": "cores", "kernel": "kernel"}
 _NOTABLE_WAIT = 0.05  # of the median
+_UNEQUAL_WAIT = 0.2
 _LISTED_VALUES = 3
 _LISTED_WARNINGS = 10  # of each kind
 _UNPAIRED = (
@@ -33,8 +34,7 @@ def warnings_of(
     found += _machines(old, new)
     found += _limited(_shapes(shared))
     found += _limited(_strangers(shared))
-    if not paired:  # runs that were taken in turns share the machine's troubles
-        found += _limited(_waits(shared))
+    found += _limited(_unequal_waits(shared) if paired else _waits(shared))
     if len(old) > 1 and not paired:
         found.append(_UNPAIRED)
     if 1 < min(len(old), len(new)) < FIRST_LOOK:
@@ -93,6 +93,18 @@ def _strangers(pairs: list[Pair]) -> Iterator[str]:
         new = pair.new.identity
         if old.layer_names and new.layer_names and not have_similar_layers(old, new):
             yield f"{pair.label}: the sides share few layers, and may be different networks"
+
+
+def _unequal_waits(pairs: list[Pair]) -> Iterator[str]:
+    """Runs that were taken in turns share the machine's troubles, so only a difference is news."""
+    for pair in pairs:
+        old = pair.old.waited("p50")
+        new = pair.new.waited("p50")
+        if abs(new - old) >= _UNEQUAL_WAIT:
+            yield (
+                f"{pair.label}: inferences waited for a core, or were throttled, for about "
+                f"{old:.0%} of their time in a usual old run, and {new:.0%} in a new one"
+            )
 
 
 def _waits(pairs: list[Pair]) -> Iterator[str]:
