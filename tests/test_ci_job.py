@@ -8,19 +8,16 @@ from pathlib import Path
 import yaml
 
 from tests.docs import example
+from tests.synthetic import write_inferences
 from tests.waiting import TIMEOUT
 
-# Its inferences take the time that the test chose, however busy the machine is.
+# It plays a timeline that the test chose, so its times hold on a busy machine, and it starts quickly.
 BENCH = """
-import time
-from profiling_daemon import Execution, Runtime
-duration = {milliseconds} * 10**6
-now = time.monotonic_ns() - 120 * duration
-with Runtime() as runtime:
-    for _ in range(120):
-        layer = Execution("conv", now, now + duration)
-        runtime.record(Execution("detect", now, now + duration, layers=[layer]))
-        now += duration
+import os, socket
+with socket.socket(socket.AF_UNIX) as daemon, open("timeline", "rb") as timeline:
+    daemon.connect(os.environ["PROFILING_DAEMON_RUNTIME_ADDRESS"].removeprefix("unix:"))
+    daemon.sendall(timeline.read())
+    daemon.recv(1)
 """
 
 
@@ -37,7 +34,8 @@ def test_the_job_catches_a_regression_that_is_within_its_budget(processes, home)
     checkouts = [home / step["with"]["path"] for step in steps if "checkout" in step.get("uses", "")]
     for checkout, milliseconds in zip(checkouts, (2, 3), strict=True):
         checkout.mkdir()
-        (checkout / "bench.py").write_text(BENCH.format(milliseconds=milliseconds))
+        (checkout / "bench.py").write_text(BENCH)
+        write_inferences(checkout / "timeline", [[("conv", milliseconds * 10**6)]] * 120, network="detect")
     ours = [step for step in steps if "run" in step and step["name"] != "Install"]
     compared, budgeted = (shell(step["run"], step.get("working-directory", ".")) for step in ours)
 

@@ -12,7 +12,9 @@ from profiling_daemon.exports.grid import Grid
 
 _LONGEST_NAME = 200
 _LONGEST_SENTENCE = 600
-_QUOTED_COMMAND = r"`(?:--|profiling-daemon )[^`]+`"  # as our own advice has them
+_QUOTED_COMMAND = (
+    r"`(?:--|profiling-daemon |compare|diff|report|run)[^`]*`"  # as our own advice has them
+)
 _WORD = re.compile(rf"(?P<command>{_QUOTED_COMMAND})(?=[.,]?(?: |$))|[^ ]+")
 _PLAIN = re.compile(r"\(?(?:[A-Za-zµ]+(?:['-][a-z]+)*'?|p50|p99|[+-]?[0-9][0-9,.]*%?)\)?")
 _LIST_NUMBER = re.compile(r"^( *[0-9]+)([.)])")

@@ -61,7 +61,7 @@ def test_a_name_in_a_sentence_stays_text(name):
 
 
 def test_our_own_words_are_left_as_they_are():
-    sentence = "The tail moved. detect: p99 went from 1,200 µs to 3 ms (+150.0%). `--on p50,p99` gates on it."
+    sentence = "The tail moved. detect: p99 went from 1,200 µs to 3 ms (+150.0%). `--on p99` and `compare` help."
     assert markdown.sentence(sentence) == sentence
 
 
