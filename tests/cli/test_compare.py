@@ -15,16 +15,21 @@ from profiling_daemon.errors import ProfilingError
 from tests.processes import ROOT, alive, cli, cli_json
 from tests.waiting import TIMEOUT, wait_until
 
-# Reports ten inferences of the time that it is given. The first two take a second, as warm-up may.
-TIMED = """
-import sys, time
-from profiling_daemon import Execution, Runtime
-now = time.monotonic_ns() - 3 * 10**9
-with Runtime() as runtime:
-    for duration in [10**9] * 2 + [int(sys.argv[1])] * 8:
-        layer = Execution("conv", now, now + duration)
-        runtime.record(Execution("detect", now, now + duration, layers=[layer]))
-        now += duration + 1000
+# For the example producer. Its clock moves only as it works: twice for long, as in warm-up, and then for $WORK_NS.
+CLOCK = """
+#include <stdlib.h>
+#include <time.h>
+static long long now, calls;
+int __real_clock_gettime(clockid_t, struct timespec *);
+int __wrap_clock_gettime(clockid_t clock, struct timespec *time) {
+    if (!now && !__real_clock_gettime(clock, time)) now = (time->tv_sec - 1) * 1000000000LL + time->tv_nsec;
+    *time = (struct timespec){now / 1000000000, now % 1000000000};
+    return 0;
+}
+int __wrap_usleep(unsigned _) {
+    now += ++calls <= 2 ? 100000000 : atoll(getenv("WORK_NS") ?: "1000000");
+    return 0;
+}
 """
 SEEDED_CLI = [sys.executable, "-c", "import random, profiling_daemon.cli as cli; random.seed(1); cli.main()"]
 # It ignores SIGTERM, and so do its children.
@@ -35,7 +40,9 @@ STUBBORN = "trap '' TERM; sleep 999 & echo $! > sleeper; wait"
 def producer(tmp_path_factory):
     """A command that runs ten inferences, and starts in a millisecond."""
     program = tmp_path_factory.mktemp("producer") / "producer"
-    subprocess.run(["cc", ROOT / "examples/producer/producer.c", "-o", program], check=True)
+    sources = [ROOT / "examples/producer/producer.c", "-x", "c", "-"]
+    wrapping = "-Wl,--wrap=clock_gettime,--wrap=usleep"
+    subprocess.run(["cc", *sources, wrapping, "-o", program], input=CLOCK, text=True, check=True)
     return f"seq 10 | {shlex.quote(str(program))} runtimes"
 
 
@@ -47,11 +54,9 @@ def pairs(count):
     return [f"{side}/run-{number:03}.capture" for side in ("new", "old") for number in range(1, count + 1)]
 
 
-def test_it_takes_turns_until_a_regression_is_clear_and_diff_agrees(processes, home):
-    (home / "timed.py").write_text(TIMED)
-    python = shlex.quote(sys.executable)
-    old = f"echo old >> order; echo chatter; {python} timed.py 1000000"
-    new = f"echo new >> order; echo chatter >&2; {python} timed.py 1300000"
+def test_it_takes_turns_until_a_regression_is_clear_and_diff_agrees(producer, processes, home):
+    old = f"echo old >> order; echo chatter; {producer}"
+    new = f"echo new >> order; echo chatter >&2; export WORK_NS=1300000; {producer}"
     process = processes.start([*SEEDED_CLI, "compare", old, new, "--fail-over", "10%", "--json", "-o", "kept"])
     assert process.wait(4 * TIMEOUT) == 3, process.err()
 
@@ -59,7 +64,7 @@ def test_it_takes_turns_until_a_regression_is_clear_and_diff_agrees(processes, h
     [network] = result["networks"]
     assert (result["verdict"], result["clear"], result["new"]["name"]) == ("regression", True, new)
     assert network["inferences"]["mean"]["change"] == pytest.approx(0.3)  # warm-up would drown it
-    assert [layer["name"] for layer in network["layers"] if layer["regression"]] == ["conv"]
+    assert {layer["name"] for layer in network["layers"] if layer["regression"]} == {"block", "conv"}
 
     order = (home / "order").read_text().split()
     assert len(order) == 2 * 8
