@@ -16,6 +16,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, every process that a test starts would ignore it
+signal.signal(signal.SIGINT, signal.default_int_handler)  # and this one, in a script's background job
 
 
 def pytest_sessionstart():

@@ -2,6 +2,7 @@
 
 import json
 import random
+import signal
 import tracemalloc
 from dataclasses import replace
 
@@ -245,7 +246,7 @@ def test_a_timeline_that_a_recorder_turned_on_has_no_cold_first(daemon, processe
     recorder = record(processes, "--timeline")
     program = processes.python(EARLY_INFERENCES)
     wait_until(lambda: program.out().count("True") > 50)
-    program.send_signal(2)
+    program.send_signal(signal.SIGINT)
     program.wait()
     [network] = networks(stop(recorder))
     assert not network["inferences"]["first_is_cold"]

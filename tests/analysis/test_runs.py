@@ -132,10 +132,11 @@ def many_layers(random, machine, count, slowed=1.0):
     return [Measure(Family.LAYERS, *in_turns(random, machine, factor)) for factor in factors]
 
 
-def test_hundreds_of_layers_do_not_add_up_to_a_false_alarm():
-    random = np.random.default_rng(4)
-    machines = [jittery, two_modes] * 20
-    assert sum(fails(many_layers(random, machine, 200), threshold=0) for machine in machines) <= 1
+@pytest.mark.parametrize("machine", [jittery, two_modes])
+def test_hundreds_of_layers_do_not_add_up_to_a_false_alarm(machine):
+    random = np.random.default_rng(100)
+    alarms = sum(fails(many_layers(random, machine, 200), threshold=0) for _ in range(80))
+    assert alarms <= 80 / 40
 
 
 def test_one_slow_layer_among_hundreds_is_named():

@@ -167,6 +167,7 @@ def test_the_shortcut_for_plain_layers_sends_the_same_records(runtime, monkeypat
         for order, span in enumerate(wire.tracer.queue):
             span._start = wire.tracer.since + order
             span._end = span._start + 1000
+            span._observation = None  # on a busy machine, a request may take long enough to have evidence
         wire.encoder = Encoder(wire.tracer, GuidGenerator())
         return wire.records(marked=False)
 
