@@ -96,7 +96,7 @@ def test_prometheus_counts_every_inference_on_two_boards(processes, classifier_p
     promtool("check", "metrics", input=exporter.text())
 
     programs[1].run(70)
-    p99 = re.search(r"expr: \|(.*)> 0.05", (home / "alerts.yml").read_text(), re.DOTALL)[1]
+    p99 = re.search(r"expr: \|(.*?)> 0.05", (home / "alerts.yml").read_text(), re.DOTALL)[1]
     assert wait_until(lambda: [seconds for seconds in query(p99) if 0 < seconds < 10])
     for program in programs:
         program.finish()
