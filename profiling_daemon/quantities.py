@@ -89,5 +89,12 @@ def format_rate(rate: float, units: str | None) -> str:
     return f"{rate:.1%}" if units == "seconds" else f"{format_value(rate, units)}/s"
 
 
+def listed(items: list[str]) -> str:
+    """Joins them as a sentence does: `a, b and c`."""
+    if len(items) <= 2:
+        return " and ".join(items)
+    return f"{', '.join(items[:-1])} and {items[-1]}"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -7,6 +7,7 @@ from profiling_daemon.analysis.comparison.figures import STATISTICS
 from profiling_daemon.analysis.model import is_launch_time
 from profiling_daemon.analysis.report import Document
 from profiling_daemon.exports.grid import Grid, Row, figure_columns, first, left_out, text_columns
+from profiling_daemon.exports.layer_grids import NO_TYPE
 from profiling_daemon.quantities import format_duration, format_number, plural
 
 _MOST_ROWS = 10
@@ -60,7 +61,7 @@ def shown_networks(
 
 
 def type_title(row: Document) -> str:
-    return row["type"] or "(no type)"
+    return row["type"] or NO_TYPE
 
 
 def layer_titler(network: Document) -> Callable[[Document], str]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from profiling_daemon.analysis.comparison.figures import FEWEST_FOR_A_TAIL, STATISTICS
 from profiling_daemon.analysis.report import Document
 from profiling_daemon.exports.comparison_grids import calls, layer_titler, percentage, type_title
-from profiling_daemon.quantities import format_duration, plural
+from profiling_daemon.quantities import format_duration, listed, plural
 
 _LISTED = 3  # sentences of each kind
 _NOTABLE_TAIL = 0.1  # a smaller change of a tail is left to the table, unless it gates
@@ -46,7 +46,7 @@ class _Change(NamedTuple):
 
 def headline(result: Document) -> str:
     """The verdict in one short line, which holds no name."""
-    statistics = " or ".join(result["on"])
+    statistics = _deciding_statistics(result)
     limit = f"{(result['threshold'] or 0) * 100:g}%"
     return {
         "regression": f"REGRESSION: {statistics} grew by more than {limit}.",
@@ -58,15 +58,22 @@ def headline(result: Document) -> str:
     }[result["verdict"]]
 
 
+def _deciding_statistics(result: Document) -> str:
+    """Names those that grew or may have. For any other verdict, all that were asked for."""
+    verdict = result["verdict"]
+    if verdict not in ("regression", "inconclusive"):
+        return " or ".join(result["on"])
+    deciding = {change.statistic for change in _all_changes(result) if change.figures[verdict]}
+    return listed([statistic for statistic in result["on"] if statistic in deciding])
+
+
 def findings(result: Document) -> list[str]:
     """The few sentences behind the verdict, the most important first."""
-    changes = [change for network in result["networks"] for change in _changes(network)]
-    changes.sort(key=lambda change: not change.is_of_inferences)
-    lines = []
+    changes = _all_changes(result)
+    regressions = [change for change in changes if change.figures["regression"]]
+    lines = _limited([change.sentence() for change in regressions], "regression")
     if result["why_unjudged"]:
         lines.append(f"Not judged: {result['why_unjudged']}.")
-    regressions = [change for change in changes if change.figures["regression"]]
-    lines += _limited([change.sentence() for change in regressions], "regression")
     doubtful = [change for change in changes if change.figures["inconclusive"]]
     lines += _limited([change.sentence() for change in doubtful], "inconclusive change")
     others = [
@@ -113,6 +120,12 @@ def remarks(network: Document, result: Document) -> list[str]:
         if 0 < covered < count:
             lines.append(f"The {side} layers cover {covered:,} of {count:,} inferences.")
     return lines
+
+
+def _all_changes(result: Document) -> list[_Change]:
+    """Those of inferences come first."""
+    changes = [change for network in result["networks"] for change in _changes(network)]
+    return sorted(changes, key=lambda change: not change.is_of_inferences)
 
 
 def _changes(network: Document) -> Iterator[_Change]:

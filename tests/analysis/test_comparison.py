@@ -16,7 +16,7 @@ from profiling_daemon.cli import diff_view
 from profiling_daemon.cli.app import app
 from profiling_daemon.errors import ProfilingError
 from profiling_daemon.exports.comparison_grids import layer_grid
-from profiling_daemon.exports.comparison_text import findings
+from profiling_daemon.exports.comparison_text import findings, headline
 from profiling_daemon.runtime.execution import Execution
 from tests.analysis.spikes import MS, Run, thread
 from tests.synthetic import write_executions, write_inferences
@@ -168,6 +168,33 @@ def test_several_times_slower_is_never_within_noise():
 def test_a_tail_of_too_few_inferences_is_inconclusive(count, slow, verdict):
     result = compare([timed([5] * count)], [timed([5] * (count - slow) + [50] * slow)], Criteria(0.1, ("p99",)))
     assert (result["verdict"], result["inconclusive"], inferences(result)["p99"]["doubt"]) == (verdict, True, "few")
+
+
+def test_the_verdict_names_what_grew_and_leads_with_it():
+    result = compare([steady(5)], [steady(10)], Criteria(0.1, ("p50", "p99")))
+    assert headline(result) == "REGRESSION: p50 grew by more than 10%."
+    assert findings(result)[:2] == [
+        "net: p50 went from 5.05 ms to 10.1 ms (+100.0%).",
+        "Not judged: p99 takes 100 inferences of a network on each side.",
+    ]
+    result = compare([steady(5, 100)], [steady(10, 100)], Criteria(0.1, ("p50", "p99", "mean")))
+    assert headline(result) == "REGRESSION: p50, p99 and mean grew by more than 10%."
+
+
+@pytest.mark.parametrize("statistic", ["mean", "p99"])
+def test_a_mean_or_tail_passes_only_if_its_interval_does(statistic):
+    criteria = Criteria(0.1, ("p50", statistic))
+    spiky = timed([5] * 150 + [500] + [5] * 49)
+    result = compare([spiky], [spiky], criteria)
+    assert inferences(result)[statistic]["high"] > 0.1
+    assert headline(result) == f"INCONCLUSIVE: {statistic} may have grown by more than 10%."
+    assert compare([steady(5, 200)], [steady(5, 200)], criteria)["verdict"] == "passed"
+
+
+def test_a_median_under_the_threshold_passes_however_wide_its_interval():
+    wandering = timed(np.repeat([4, 8, 5, 7, 6, 9, 3, 6], 10))
+    result = compare([wandering], [wandering], GATE)
+    assert (result["verdict"], inferences(result)["p50"]["high"] > 0.1) == ("passed", True)
 
 
 def test_short_runs_have_no_tail_however_many_they_are():

@@ -104,7 +104,7 @@ def _why_too_few(answers: Answers, criteria: Criteria, is_single: bool) -> str |
         return None
     if lacking == {"p99"}:
         where = "on each side" if is_single else "in each run, after its warm-up"
-        return f"p99 is inconclusive: it takes {FEWEST_FOR_A_TAIL} inferences of a network {where}"
+        return f"p99 takes {FEWEST_FOR_A_TAIL} inferences of a network {where}"
     if is_single:
         needed = f"{FEWEST_EXECUTIONS} inferences of a network in both"
     else:

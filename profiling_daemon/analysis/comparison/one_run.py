@@ -4,6 +4,7 @@
    several.
 2. That is a regression if it also grew past the user's threshold,
 3. unless it would not have, but for the time that inferences waited for a core.
+4. A network's mean or p99 passes only if the margins rule out growth past the threshold.
 
 For example, a median that goes from 10 ms to 11 ms, with a margin of 0.3 ms on each side, is
 slower: the bound is 0.42 ms. At a threshold of 5% it is inconclusive with margins of 1.5 ms, and
@@ -37,7 +38,8 @@ def answer(question: Question, threshold: float | None) -> Answer:
     growth_ns = new.ns - old.ns
     change = new.ns / old.ns - 1 if old.ns else None
     bar_ns = max((threshold or 0) * old.ns, question.row.least_ns)
-    is_past_bar = question.gates and threshold is not None and growth_ns > bar_ns
+    is_gated = question.gates and threshold is not None
+    is_past_bar = is_gated and growth_ns > bar_ns
     if old.margins is None or new.margins is None:
         return Answer("unjudged", old.ns, new.ns, change, inconclusive=is_past_bar, doubt="few")
 
@@ -46,12 +48,16 @@ def answer(question: Question, threshold: float | None) -> Answer:
         above_ns=math.hypot(old.margins.below_ns, new.margins.above_ns),
     )
     status = _status(question, old, new, noise)
+    most_growth_ns = growth_ns + noise.above_ns
+    may_be_past_bar = is_past_bar or (
+        is_gated and _needs_proof(question) and most_growth_ns > bar_ns
+    )
     doubt = None
     if status == "unjudged":
         doubt = "few"
     elif status == "slower" and _is_explained_by_waiting(question, old, new, bar_ns):
         doubt = "waited"
-    elif status == "same" and is_past_bar:
+    elif may_be_past_bar and not (is_past_bar and status == "slower"):
         doubt = "noise"
     return Answer(
         status,
@@ -59,13 +65,18 @@ def answer(question: Question, threshold: float | None) -> Answer:
         new.ns,
         change,
         low=max((growth_ns - noise.below_ns) / old.ns, -1) if old.ns else None,
-        high=(growth_ns + noise.above_ns) / old.ns if old.ns else None,
+        high=most_growth_ns / old.ns if old.ns else None,
         regression=is_past_bar and doubt is None,
-        inconclusive=is_past_bar and doubt is not None,
+        inconclusive=may_be_past_bar and doubt is not None,
         doubt=doubt,
         noise_ns=round(noise.below_ns),
         is_judged=True,
     )
+
+
+def _needs_proof(question: Question) -> bool:
+    """A few slow inferences decide a mean or a tail, so its measured value alone says little."""
+    return question.row.family is Family.INFERENCES and question.statistic != "p50"
 
 
 def _status(question: Question, old: Figure, new: Figure, noise: Margins) -> str:
