@@ -49,7 +49,7 @@ def demo(duration: float, output: Path | None, force: bool) -> None:
     print(_found_in_planted_frame(result), end="\n\n")
     sys.stdout.flush()
     export.export(capture, trace, "perfetto", force=True)
-    print("For your own program: profiling-daemon run -- ./your_program")
+    print("For your own program: profiling-daemon run -- python app.py")
 
 
 def _found_in_planted_frame(result: Document) -> str:

@@ -125,6 +125,8 @@ def _print_network(out: Console, report: Document, network: Document, view: View
     heading, *lines = report_text.network_lines(network)
     if view.group_by and not network["groups"]:
         lines.append(f"None of its inferences has the attribute {view.group_by}.")
+    if view.by == "type" and network["layers"] and not layer_grids.has_types(network):
+        lines.append("Its runtime gives its layers no types. `--by layer` shows them by name.")
     out.print(cell(heading, "bold"), *map(cell, lines), sep="\n", end="\n\n")
     for grid in _grids(network, view):
         print_grid(out, grid)

@@ -1,5 +1,6 @@
 """`status` and `counters`: each asks the daemon once, and prints the answer."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ HOW_TO_CONNECT = (
     "profiling_daemon.Runtime()."
 )
 
-_COUNTER_COLUMNS = text_columns("Category", "Counter", "Kind", "Units", "Description")
+_COUNTER_COLUMNS = text_columns("Counter", "Kind", "Units", "Description")
 _RUNTIME_COLUMNS = [
     *text_columns("Process"),
     *figure_columns("Pid"),
@@ -41,8 +42,13 @@ async def counters(address: Address | None, tls: Path | None, as_json: bool) -> 
         found = connection.decoder.table.counters
     if as_json:
         print(json.dumps([_counter_json(counter) for counter in found], indent=2))
-    else:
-        console().print(table(_COUNTER_COLUMNS, map(_counter_row, found)))
+        return
+    # A category is a heading, since a column would fold the name that a pattern needs whole.
+    out = console()
+    for category, members in itertools.groupby(found, lambda counter: counter.category):
+        out.print(cell(category, "bold underline"), soft_wrap=True)
+        out.print(table(_COUNTER_COLUMNS, map(_counter_row, members)))
+        out.line()
 
 
 def _counter_json(counter: Counter) -> JsonObject:
@@ -55,8 +61,7 @@ def _counter_json(counter: Counter) -> JsonObject:
 
 
 def _counter_row(counter: Counter) -> list[object]:
-    kind = counter.describe()["kind"]
-    return [counter.category, counter.title, kind, counter.units, counter.description]
+    return [counter.title, counter.describe()["kind"], counter.units, counter.description]
 
 
 async def status(address: Address | None, tls: Path | None, as_json: bool) -> None:

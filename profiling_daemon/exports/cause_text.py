@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from profiling_daemon.analysis.causes.explanation import Cause, Circumstance
 from profiling_daemon.analysis.causes.tail import in_turns
 from profiling_daemon.analysis.report import Document
-from profiling_daemon.quantities import format_duration, plural
+from profiling_daemon.quantities import format_duration, listed, plural
 
 _NAMES = {
     Cause.FIRST_RUN: "the first run",
@@ -137,10 +137,11 @@ def _processes(neighbours: list[Document]) -> str:
     pids_of: dict[str, list[str]] = {}
     for neighbour in neighbours:
         pids_of.setdefault(process_name(neighbour), []).append(str(neighbour["pid"]))
-    return " and ".join(
+    names = [
         f"{name} ({'pid' if len(pids) == 1 else 'pids'} {', '.join(pids)})"
         for name, pids in pids_of.items()
-    )
+    ]
+    return listed(names)
 
 
 def _notable(causes: dict[str, int]) -> dict[str, int]:

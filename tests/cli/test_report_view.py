@@ -144,6 +144,12 @@ def test_silence_is_told_only_of_a_runtime_that_was_still_there(shown, stays_s, 
     assert ("stuck" in " ".join(shown(found))) == is_suspect
 
 
+def test_a_table_of_types_says_when_there_are_none(shown):
+    hint = "Its runtime gives its layers no types. `--by layer` shows them by name."
+    assert hint in shown(report_of(RECORDINGS / "conv.pipe"), by="type")
+    assert hint not in shown([APP, model()], by="type")
+
+
 def test_counters_are_sentences_unless_the_table_is_asked_for(shown):
     found = [APP, cpu_time(1), cpu_time(2)]
     assert "app (pid 42) used 0.50 cores on average." in shown(found)

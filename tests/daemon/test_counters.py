@@ -75,6 +75,15 @@ def test_two_runtimes_of_one_process_stay_distinct(daemon, fake):
     assert [c["category"] for c in cli_json("counters") if c["name"] == "a"] == [f"{name}_test" for name in names]
 
 
+def test_a_narrow_list_of_counters_keeps_categories_whole(daemon, fake, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "50")
+    fake("a")
+    [runtime] = daemon.runtimes(1, counters=1)
+    lines = cli("counters").stdout.splitlines()
+    heading = lines.index(f"{runtime['name']}_test")
+    assert lines[heading + 2].split()[0] == "a"
+
+
 def test_a_rich_directory_keeps_its_devices_cores_and_multipliers(daemon, fake, raw):
     client, runtime = raw(FOLLOW_ALL), fake(process=None)
     client.sync()

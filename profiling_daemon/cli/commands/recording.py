@@ -85,7 +85,7 @@ def run(
 
     Examples:
         profiling-daemon run -- python app.py
-        profiling-daemon run -o first.capture -- ./classifier --model net.tflite
+        profiling-daemon run -o first.capture -- ./classifier --inferences 200
     """
     from profiling_daemon.cli import run
 

@@ -112,7 +112,7 @@ def demo(
     ] = None,
     force: Force = False,
 ) -> None:
-    """Take a tour that needs no Arm NN.
+    """Take a tour that needs no model or framework.
 
     Examples:
         profiling-daemon demo --duration 10s -o tour
