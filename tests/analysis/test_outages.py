@@ -115,4 +115,5 @@ def test_self_time_is_exact_with_more_children_than_are_kept():
         child_time.add(np.ones_like(starts), starts, starts + 3)
         child_time.add(np.ones_like(starts), starts + 1, starts + 4)
         child_time.take(none, none, none)
-    assert child_time.take(np.array([1]), np.array([0]), np.array([4_000_000])).tolist() == [1_600_000]
+    covered, _ = child_time.take(np.array([1]), np.array([0]), np.array([4_000_000]))
+    assert covered.tolist() == [1_600_000]

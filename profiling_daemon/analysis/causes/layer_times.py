@@ -92,8 +92,10 @@ class LayerGatherer:
         layers = LayerTimes.joined([self._waiting, arrived])
 
         find = _Finder(batch)
-        top = _outermost(np.where(is_layer, find(batch.parent), NONE))
         rows = find(layers.owner)
+        parent_rows = np.full(len(is_layer), NONE)
+        parent_rows[is_layer] = rows[len(self._waiting) :]
+        top = _outermost(parent_rows)
         is_here = rows != NONE
         tops = top[np.where(is_here, rows, 0)]
         waits = ~is_here | is_layer[tops]

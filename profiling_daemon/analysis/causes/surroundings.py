@@ -93,8 +93,7 @@ class Surroundings:
 
     def lost_data(self, start_ns: int, end_ns: int) -> bool:
         """Whether part of the timeline is missing between two times."""
-        starts, ends = np.array(self.outages, np.int64).reshape(-1, 2).T
-        return bool(((starts < end_ns) & (ends > start_ns)).any())
+        return any(start < end_ns and end > start_ns for start, end in self.outages)
 
     def frequency_dropped(self, start_ns: int, end_ns: int, usual: UsualRates) -> bool:
         """Whether even the fastest core was slow. Which one ran the inference is not known."""

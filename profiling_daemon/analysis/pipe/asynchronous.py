@@ -15,7 +15,7 @@ import numpy as np
 from profiling_daemon.analysis.model import Ints
 from profiling_daemon.analysis.pipe.declarations import KnownDeclarations
 from profiling_daemon.analysis.pipe.records import Records
-from profiling_daemon.analysis.pipe.tables import Rows
+from profiling_daemon.analysis.pipe.tables import Rows, is_among
 from protocol.layouts import EVENT, RELATIONSHIP
 from protocol.timeline import Link
 from protocol.vocabulary import Word
@@ -54,11 +54,11 @@ class AsynchronousFinder:
         links = records.links[Link.EXECUTION]
         adjacent = np.diff(links.at) == records.words_of(RELATIONSHIP) + records.words_of(EVENT)
         rows = np.flatnonzero(adjacent & (links.head[1:] == links.head[:-1]))
-        rows = rows[np.isin(links.head[rows], inferences)]
+        rows = rows[is_among(links.head[rows], inferences)]
         starts = links[rows]
         ends = links[rows + 1]
-        untimed = np.isin(starts.attribute, declarations.event_classes(Word.START_OF_LIFE))
-        untimed &= np.isin(ends.attribute, declarations.event_classes(Word.END_OF_LIFE))
+        untimed = is_among(starts.attribute, declarations.event_classes(Word.START_OF_LIFE))
+        untimed &= is_among(ends.attribute, declarations.event_classes(Word.END_OF_LIFE))
 
         # Once one is found, GUIDs between a start and its end are taken to be another thread's.
         if not self._found_one:

@@ -33,15 +33,11 @@ class ChildTime:
         """Takes finished executions, and keeps those that have a parent."""
         self._children = self._children.followed_by(_Children(parent, start, end)[parent != NONE])
 
-    def has_children(self, guid: Ints) -> Mask:
-        """Which of these executions had a child, however brief. Ask before `take`."""
-        position = positions_in(guid, self._children.parent)
-        found = np.zeros(len(guid), np.bool_)
-        found[position[position != NONE]] = True
-        return found
+    def take(self, guid: Ints, start: Ints, end: Ints) -> tuple[Ints, Mask]:
+        """How much of each of these executions its children cover, and whether it had any.
 
-    def take(self, guid: Ints, start: Ints, end: Ints) -> Ints:
-        """How much of each of these executions its children cover. They are then forgotten."""
+        The children are then forgotten.
+        """
         position = positions_in(guid, self._children.parent)
         asked = position != NONE
         children = self._children[asked]
@@ -58,7 +54,9 @@ class ChildTime:
         packed = _packed(_disjoint(clipped))
         covered = np.zeros(len(guid), np.int64)
         covered[packed.parent] = packed.end - packed.start
-        return covered
+        has_children = np.zeros(len(guid), np.bool_)
+        has_children[position] = True
+        return covered, has_children
 
 
 def _disjoint(children: _Children) -> _Children:

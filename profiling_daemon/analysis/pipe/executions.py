@@ -131,31 +131,34 @@ class ExecutionAssembler:
         """Considers the oldest of the waiting intervals: as many as `overdue` is long."""
         executions = None
         if len(overdue):
-            intervals, identities = self._remove_ready(overdue)
-            executions = self._assemble(runtime, intervals, identities)
+            intervals, identities, parent = self._remove_ready(overdue)
+            executions = self._assemble(runtime, intervals, identities, parent)
             self._links.forget(intervals.guid[identities.kind != KindCode.INSTANT])
         self._links.trim()
         return executions
 
-    def _remove_ready(self, overdue: Mask) -> tuple[_Waiting, Identities]:
-        """Takes out the intervals that need wait no longer, and gives each its final turn."""
+    def _remove_ready(self, overdue: Mask) -> tuple[_Waiting, Identities, Ints]:
+        """Takes out the intervals that need wait no longer, and gives each its final turn.
+
+        Returns them, what they are, and their parents.
+        """
         oldest = self._waiting[: len(overdue)]
         identities = self._links.identify(oldest.guid, oldest.instant_class)
         complete = identities.understood & ~self._links.awaits_children(oldest.guid)
         # NONE is later than any turn, so an interval that must wait holds its ancestors back.
         turn = np.where(complete | overdue, oldest.turn, NONE)
-        turn = _after_descendants(turn, oldest.guid, self._links.parents(oldest.guid))
+        parent = self._links.parents(oldest.guid)
+        turn = _after_descendants(turn, oldest.guid, parent)
         turn = np.where((turn == NONE) & overdue, oldest.turn, turn)
         is_ready = turn != NONE
         self._waiting = oldest[~is_ready].followed_by(self._waiting[len(overdue) :])
         ready = oldest[is_ready]
         ready.turn = turn[is_ready]
-        return ready, identities[is_ready]
+        return ready, identities[is_ready], parent[is_ready]
 
     def _assemble(
-        self, runtime: RuntimeInfo, intervals: _Waiting, identities: Identities
+        self, runtime: RuntimeInfo, intervals: _Waiting, identities: Identities, parent: Ints
     ) -> Executions | None:
-        parent = self._links.parents(intervals.guid)
         own, has_children = self._take_children(intervals, parent)
         kept = np.flatnonzero(~self._cut_by_joining(identities))
         if not len(kept):
@@ -196,9 +199,9 @@ class ExecutionAssembler:
         end = start + intervals.duration[lasts]
         self._child_time.add(parent[lasts], start, end)
         has_children = np.zeros(len(intervals), np.bool_)
-        has_children[lasts] = self._child_time.has_children(intervals.guid[lasts])
+        covered, has_children[lasts] = self._child_time.take(intervals.guid[lasts], start, end)
         own = intervals.duration.copy()
-        own[lasts] -= self._child_time.take(intervals.guid[lasts], start, end)
+        own[lasts] -= covered
         return own, has_children
 
     def _cut_by_joining(self, identities: Identities) -> Mask:
@@ -285,6 +288,8 @@ def _after_descendants(turn: Ints, guid: Ints, parent: Ints) -> Ints:
 
 def _ranks(guids: Ints) -> np.ndarray[tuple[int, ...], np.dtype[np.unsignedinteger]]:
     """Small numbers in the same order, which NumPy sorts several times as fast."""
+    if (guids == guids[0]).all():
+        return np.zeros(len(guids), np.uint8)
     ordered = np.sort(guids)
     distinct = ordered[group_starts(ordered)]
     return np.searchsorted(distinct, guids).astype(np.min_scalar_type(len(distinct)))

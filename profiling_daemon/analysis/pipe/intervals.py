@@ -17,7 +17,7 @@ import numpy as np
 from profiling_daemon.analysis.model import NONE, Ints
 from profiling_daemon.analysis.pipe.declarations import KnownDeclarations
 from profiling_daemon.analysis.pipe.records import Events, Links, Records
-from profiling_daemon.analysis.pipe.tables import Rows, positions_in
+from profiling_daemon.analysis.pipe.tables import Rows, is_among, positions_in
 from protocol.timeline import Link
 from protocol.vocabulary import Word
 
@@ -59,10 +59,12 @@ class IntervalMatcher:
         """The intervals that these records finish, in the order in which their ends were sent."""
         events = self._join(records.events, records.links[Link.EXECUTION])
         # A network's own start and end say when it was loaded, which is no execution.
-        events = events[~np.isin(events.entity, self._declarations.networks)]
+        events = events[~is_among(events.entity, self._declarations.networks)]
         events = self._starts_without_end.followed_by(events)
-        is_start = np.isin(events.event_class, self._declarations.event_classes(Word.START_OF_LIFE))
-        is_end = np.isin(events.event_class, self._declarations.event_classes(Word.END_OF_LIFE))
+        is_start = is_among(
+            events.event_class, self._declarations.event_classes(Word.START_OF_LIFE)
+        )
+        is_end = is_among(events.event_class, self._declarations.event_classes(Word.END_OF_LIFE))
 
         by_entity = np.flatnonzero(is_start | is_end)
         by_entity = by_entity[np.argsort(events.entity[by_entity], kind="stable")]

@@ -22,7 +22,7 @@ from profiling_daemon.analysis.model import NONE, Ints
 from profiling_daemon.analysis.pipe.declarations import KnownDeclarations
 from profiling_daemon.analysis.pipe.intervals import NOT_AN_INSTANT
 from profiling_daemon.analysis.pipe.records import Links, Records
-from profiling_daemon.analysis.pipe.tables import GuidTable, Mask, Rows
+from profiling_daemon.analysis.pipe.tables import GuidTable, Mask, Rows, is_among
 from protocol.timeline import Link
 from protocol.vocabulary import Word
 
@@ -49,6 +49,14 @@ class Identities(Rows):
     backend: Ints  # the label of its name
     workload: Ints
     understood: Mask  # no record that is still to come could tell more
+
+
+@dataclass
+class _Ends(Rows):
+    """Links that are known to have one attribute."""
+
+    head: Ints
+    tail: Ints
 
 
 class ExecutionLinks:
@@ -123,7 +131,7 @@ class ExecutionLinks:
     def awaits_children(self, guids: Ints) -> Mask:
         """Which of these executions have a child that is neither forgotten nor among them."""
         tables = (self._inference_of_execution, self._outer_of_execution)
-        return np.isin(guids, np.concatenate([table.values_except(guids) for table in tables]))
+        return is_among(guids, np.concatenate([table.values_except(guids) for table in tables]))
 
     def forget(self, guids: Ints) -> None:
         """Drops the links of executions that are dealt with."""
@@ -159,7 +167,7 @@ class ExecutionLinks:
     def _read_retention_links(self, links: Links) -> None:
         runs = self._having(links, Word.EXECUTION_OF)
         of_network = self._network_of_inference.has(runs.tail)
-        of_network |= np.isin(runs.head, self._declarations.networks)
+        of_network |= is_among(runs.head, self._declarations.networks)
         self._network_of_inference.add(runs.tail[of_network], runs.head[of_network])
         self._workload_of_execution.add(runs.tail[~of_network], runs.head[~of_network])
 
@@ -171,8 +179,8 @@ class ExecutionLinks:
         nested = self._having(links, Word.NESTED)
         self._outer_of_execution.add(nested.tail, nested.head)
 
-    def _having(self, links: Links, attribute: Word) -> Links:
-        return links[links.attribute == self._declarations.word(attribute)]
+    def _having(self, links: Links, attribute: Word) -> _Ends:
+        return _Ends(links.head, links.tail)[links.attribute == self._declarations.word(attribute)]
 
     def _declared_networks(self, workloads: Ints, layers: Ints) -> Ints:
         """The networks of executions whose inference has not come yet, or never will."""

@@ -20,7 +20,7 @@ import numpy as np
 from profiling_daemon.analysis.model import NONE, Ints
 from profiling_daemon.analysis.pipe.declarations import KnownDeclarations
 from profiling_daemon.analysis.pipe.records import Entities, Events, Links, Records
-from profiling_daemon.analysis.pipe.tables import GuidTable, Mask, Rows
+from profiling_daemon.analysis.pipe.tables import GuidTable, Mask, Rows, is_among
 from protocol.timeline import Link
 from protocol.vocabulary import Word
 
@@ -87,7 +87,8 @@ class MissingGuids:
                 self._edge = int(rows.guid[rows.at < edge_end].max(initial=self._edge))
         self._packets += len(records.packet_ends)
         self._skip_late_structure(records)
-        guids = np.sort(np.concatenate([rows.guid for rows in numbered]))
+        guids = np.concatenate([rows.guid for rows in numbered])
+        guids.sort(kind="stable")  # which merges runs that are already in order
         dynamic = guids[np.searchsorted(guids, 0) : np.searchsorted(guids, NONE)]
         if len(dynamic):
             self.records_seen += len(dynamic)
@@ -201,11 +202,11 @@ class MissingGuids:
         Building a network, and time with the timeline off, use up GUIDs just before those.
         """
         declarations = self._declarations
-        declares = np.isin(guids, declarations.numbered_entities)
+        declares = is_among(guids, declarations.numbered_entities)
         for links in (records.links[Link.LABEL], records.links[Link.RETENTION]):
-            of_network = np.isin(links.head, declarations.networks)
+            of_network = is_among(links.head, declarations.networks)
             of_network &= links.attribute != declarations.word(Word.EXECUTION_OF)
-            declares |= np.isin(guids, links.guid[of_network])
+            declares |= is_among(guids, links.guid[of_network])
         return declares
 
 

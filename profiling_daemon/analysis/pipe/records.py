@@ -15,6 +15,7 @@ Tests hold the result equal to the schema's.
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -71,6 +72,17 @@ class Events(Rows):
     thread: Ints
 
 
+class _Places(NamedTuple):
+    """Where the records of each type start."""
+
+    labels: Ints
+    entities: Ints
+    event_classes: Ints
+    events: Ints
+    links: dict[Link, Ints]
+    unknown_links: Ints  # of a kind that PIPE does not have
+
+
 class Records:
     """One batch. A packet that holds a malformed record is left out whole."""
 
@@ -83,26 +95,18 @@ class Records:
         # Where each packet's first record stands.
         self.body_starts = np.append(0, self.packet_ends[:-1]) + HEADER_SIZE // WORD_SIZE
         self._words = np.frombuffer(data, order + "u4")
-        # The 64-bit number that starts at each word.
-        self._longs: Ints = np.ndarray(
-            (len(self._words) - 1,), order + "i8", data, strides=(WORD_SIZE,)
-        )
 
         places, self.malformed_packets = self._find_records()
-        ids = self._words[places]
-        self.labels = Labels(*self._columns(LABEL, places[ids == LABEL.id], "guid", "length"))
-        self.entities = Entities(*self._columns(ENTITY, places[ids == ENTITY.id], "guid"))
+        self.labels = Labels(*self._columns(LABEL, places.labels, "guid", "length"))
+        self.entities = Entities(*self._columns(ENTITY, places.entities, "guid"))
         self.event_classes = EventClasses(
-            *self._columns(EVENT_CLASS, places[ids == EVENT_CLASS.id], "guid", "name")
+            *self._columns(EVENT_CLASS, places.event_classes, "guid", "name")
         )
-        self.events = Events(
-            *self._columns(EVENT, places[ids == EVENT.id], "guid", "timestamp", "thread")
-        )
-        links = places[ids == RELATIONSHIP.id]
-        kinds = self._field(RELATIONSHIP, links, "link")
+        self.events = Events(*self._columns(EVENT, places.events, "guid", "timestamp", "thread"))
         names = ("guid", "head", "tail", "attribute")
         self.links = {
-            kind: Links(*self._columns(RELATIONSHIP, links[kinds == kind], *names)) for kind in Link
+            kind: Links(*self._columns(RELATIONSHIP, at, *names))
+            for kind, at in places.links.items()
         }
 
     def words_of(self, layout: RecordLayout) -> int:
@@ -119,44 +123,65 @@ class Records:
 
     def _columns(self, layout: RecordLayout, at: Ints, *names: str) -> list[Ints]:
         """The records' places, and then each of the named fields."""
-        return [at, *(self._field(layout, at, name) for name in names)]
-
-    def _field(self, layout: RecordLayout, at: Ints, name: str) -> Ints:
-        offset, width = _position(layout.id, name, self.thread_id_size)
-        numbers = self._words if width == WORD_SIZE else self._longs
-        return numbers[at + offset].astype(np.int64, copy=False)
+        if not len(at):
+            return [at, *(no_ints() for _ in names)]
+        # Copying whole records and splitting them is faster than fetching field by field.
+        size = layout.size(self.thread_id_size)
+        count = len(self._words) - size // WORD_SIZE + 1
+        at_each_word = np.ndarray((count,), f"V{size}", self.data, strides=(WORD_SIZE,))
+        records = at_each_word[at]
+        columns = [at]
+        for name in names:
+            offset, width = _position(layout.id, name, self.thread_id_size)
+            number = np.dtype(self.order + ("u4" if width == WORD_SIZE else "i8"))
+            columns.append(records.getfield(number, offset * WORD_SIZE).astype(np.int64))
+        return columns
 
     def _unchecked_word(self, layout: RecordLayout, at: Ints, name: str) -> Ints:
         """A 32-bit field of records that may be cut short by the end of the batch."""
         offset, _ = _position(layout.id, name, self.thread_id_size)
         return self._words.take(at + offset, mode="clip").astype(np.int64)
 
-    def _find_records(self) -> tuple[Ints, Ints]:
+    def _find_records(self) -> tuple[_Places, Ints]:
         """Returns the places of the sound packets' records, and the other packets' numbers."""
-        places, overrun = self._walk()
-        links = places[self._words[places] == RELATIONSHIP.id]
-        of_unknown_kind = links[self._unchecked_word(RELATIONSHIP, links, "link") > max(Link)]
-        malformed = np.union1d(overrun, self.packet_of(of_unknown_kind))
-        if len(malformed):
-            places = places[~np.isin(self.packet_of(places), malformed)]
-        return places, malformed
+        starts, overrun = self._walk()
+        places = self._by_type(starts)
+        if not len(overrun) and not len(places.unknown_links):
+            return places, no_ints()
+        malformed = np.union1d(overrun, self.packet_of(places.unknown_links))
+        return self._by_type(starts[~np.isin(self.packet_of(starts), malformed)]), malformed
+
+    def _by_type(self, starts: Ints) -> _Places:
+        ids = self._words.take(starts)
+        links = starts.compress(ids == RELATIONSHIP.id)
+        kinds = self._unchecked_word(RELATIONSHIP, links, "link")
+        return _Places(
+            labels=starts.compress(ids == LABEL.id),
+            entities=starts.compress(ids == ENTITY.id),
+            event_classes=starts.compress(ids == EVENT_CLASS.id),
+            events=starts.compress(ids == EVENT.id),
+            links={kind: links.compress(kinds == kind.value) for kind in Link},
+            unknown_links=links.compress(kinds > max(Link).value),
+        )
 
     def _walk(self) -> tuple[Ints, Ints]:
         """Returns where records start, and the packets whose last record runs past their end."""
         words_by_id = np.array([*map(self.words_of, LAYOUTS), _UNKNOWN_RECORD_WORDS])
-        is_record = np.zeros(len(self._words), np.bool_)
+        starts = np.empty(len(self._words), np.int64)
+        count = 0
         has_body = self.body_starts < self.packet_ends
         cursors = self.body_starts[has_body]
         ends = self.packet_ends[has_body]
         overrun_ends = [no_ints()]
         while len(cursors):
-            is_record[cursors] = True
-            ids = self._words[cursors]
+            starts[count : count + len(cursors)] = cursors
+            count += len(cursors)
+            ids = self._words.take(cursors)
             following = cursors + words_by_id.take(ids, mode="clip")
-            is_label = ids == LABEL.id
-            if is_label.any():
-                lengths = self._unchecked_word(LABEL, cursors[is_label], "length")
-                following[is_label] += _whole_words(lengths)
+            labels = np.flatnonzero(ids == LABEL.id)
+            if len(labels):
+                lengths = self._unchecked_word(LABEL, cursors[labels], "length")
+                following[labels] += _whole_words(lengths)
             cursors = following
             inside = cursors < ends
             if not inside.all():
@@ -164,7 +189,7 @@ class Records:
                 cursors = cursors[inside]
                 ends = ends[inside]
         overrun = np.searchsorted(self.packet_ends, np.concatenate(overrun_ends))
-        return np.flatnonzero(is_record), overrun
+        return np.sort(starts[:count]), overrun
 
 
 @functools.cache

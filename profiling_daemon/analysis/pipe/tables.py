@@ -13,6 +13,8 @@ from profiling_daemon.analysis.model import NONE, Ints
 
 Mask = NDArray[np.bool_]
 
+_FEW_GUIDS = 8  # comparing a column with each of so many is faster than searching
+
 
 def signed(guid: int) -> int:
     """A GUID as it stands in a column."""
@@ -74,17 +76,16 @@ class GuidTable:
         self._clock += 1
         if not len(guids):
             return
-        merged = np.concatenate([self._guids, guids])
-        order = np.argsort(merged, kind="stable")
-        merged = merged[order]
-        superseded = merged[:-1] == merged[1:]
-        if superseded.any():
-            kept = np.append(~superseded, True)
-            order = order[kept]
-            merged = merged[kept]
-        self._guids = merged
-        self._values = np.concatenate([self._values, values])[order]
-        self._last_used = np.concatenate([self._last_used, np.full(len(guids), self._clock)])[order]
+        # New GUIDs are usually the highest, so most of the table need not be sorted again.
+        lower = self._guids.searchsorted(guids.min())
+        guids = np.concatenate([self._guids[lower:], guids])
+        values = np.concatenate([self._values[lower:], values])
+        last_used = np.full(len(guids), self._clock)
+        last_used[: len(self) - lower] = self._last_used[lower:]
+        rows = _sorted_lasts(guids)
+        self._guids = np.concatenate([self._guids[:lower], guids[rows]])
+        self._values = np.concatenate([self._values[:lower], values[rows]])
+        self._last_used = np.concatenate([self._last_used[:lower], last_used[rows]])
 
     def has(self, guids: Ints) -> Mask:
         _, found = self._find(guids)
@@ -95,17 +96,17 @@ class GuidTable:
         if not len(self):
             return np.full(len(guids), NONE)
         rows, found = self._find(guids)
-        self._last_used[rows[found]] = self._clock
-        return np.where(found, self._values[rows], NONE)
+        self._last_used[rows.compress(found)] = self._clock
+        return np.where(found, self._values.take(rows), NONE)
 
     def values_except(self, guids: Ints) -> Ints:
         """The values of all the other GUIDs."""
         rows, found = self._find(guids)
-        return np.delete(self._values, rows[found])
+        return np.delete(self._values, rows.compress(found))
 
     def discard(self, guids: Ints) -> None:
         rows, found = self._find(guids)
-        self._drop(rows[found])
+        self._drop(rows.compress(found))
 
     def trim(self) -> int:
         """Past its capacity, keeps the half that was used last. Returns how many GUIDs went."""
@@ -117,10 +118,7 @@ class GuidTable:
 
     def _find(self, guids: Ints) -> tuple[Ints, Mask]:
         """Each GUID's row, and whether it has one."""
-        if not len(self):
-            return np.zeros(len(guids), np.int64), np.zeros(len(guids), np.bool_)
-        rows = np.minimum(np.searchsorted(self._guids, guids), len(self) - 1)
-        return rows, self._guids[rows] == guids
+        return _search(self._guids, guids)
 
     def _drop(self, rows: Ints) -> None:
         if len(rows):
@@ -131,11 +129,41 @@ class GuidTable:
             self._last_used = self._last_used[kept]
 
 
+def _search(ordered: Ints, wanted: Ints) -> tuple[Ints, Mask]:
+    """Each wanted GUID's row in a sorted column, and whether it has one."""
+    if not len(ordered):
+        return np.zeros(len(wanted), np.int64), np.zeros(len(wanted), np.bool_)
+    rows = ordered[:-1].searchsorted(wanted)
+    return rows, ordered.take(rows) == wanted
+
+
+def _sorted_lasts(guids: Ints) -> Ints:
+    """The last row of each distinct GUID, in the order of the GUIDs."""
+    if (guids[:-1] < guids[1:]).all():
+        return np.arange(len(guids))
+    order = np.argsort(guids, kind="stable")
+    ordered = guids[order]
+    return order[np.append(ordered[:-1] != ordered[1:], True)]
+
+
 def positions_in(column: Ints, wanted: Ints) -> Ints:
     """Where each wanted GUID last stands in a column, or NONE."""
-    positions = GuidTable()
-    positions.add(column, np.arange(len(column)))
-    return positions.get(wanted)
+    if not len(column):
+        return np.full(len(wanted), NONE)
+    lasts = _sorted_lasts(column)
+    rows, found = _search(column[lasts], wanted)
+    return np.where(found, lasts[rows], NONE)
+
+
+def is_among(column: Ints, guids: Ints) -> Mask:
+    """Which of a column's values are among these GUIDs. `np.isin` would sort the column too."""
+    if len(guids) > _FEW_GUIDS:
+        _, found = _search(np.sort(guids), column)
+        return found
+    found = np.zeros(len(column), np.bool_)
+    for guid in guids.tolist():
+        found |= column == guid
+    return found
 
 
 def group_starts(*keys: Ints) -> Ints:
