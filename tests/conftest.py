@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests import warm_start
 from tests.builds import INSTALLED
 from tests.peers import FakeRuntime, RawClient
 from tests.processes import ROOT, Classifier, Daemon, Namespace, Processes
@@ -15,6 +16,7 @@ from tests.processes import ROOT, Classifier, Daemon, Namespace, Processes
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads spin at each import
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, every process that a test starts would ignore it
 signal.signal(signal.SIGINT, signal.default_int_handler)  # and this one, in a script's background job
 
@@ -31,6 +33,12 @@ def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if os.environ.get("CI") and reporter and reporter.stats.get("skipped"):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_start():
+    """Comes before any `home`, whose mark would have it ended with that test."""
+    warm_start.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -8,12 +8,14 @@ import resource
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
 import pytest
 
 from protocol import extension as x
+from tests import warm_start
 from tests.peers import RawClient
 from tests.waiting import TIMEOUT, wait_until
 
@@ -29,11 +31,25 @@ def require(condition, reason):
 
 
 def cli(*args, status=0, prefix=(), **options):
-    command = [*prefix, *CLI, *map(str, args)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=4 * TIMEOUT, **options)
+    words = list(map(str, args))
+    if warm_start.can_start(words) and not prefix and not options:
+        result = _run_in_a_fork(words)
+    else:
+        result = subprocess.run([*prefix, *CLI, *words], capture_output=True, text=True, timeout=4 * TIMEOUT, **options)
     assert "Traceback" not in result.stderr
     assert result.returncode == status, result.stderr
     return result
+
+
+def _run_in_a_fork(words):
+    with tempfile.TemporaryDirectory() as folder:
+        out, err = Path(folder, "out"), Path(folder, "err")
+        fork = warm_start.Fork(words, out, err)
+        try:
+            status = fork.wait(4 * TIMEOUT)
+        finally:
+            fork.kill()
+        return subprocess.CompletedProcess(words, status, out.read_text(), err.read_text())
 
 
 def cli_json(*args, **options):
@@ -64,10 +80,13 @@ class Processes:
     def start(self, command, **options):
         """Its `out` and `err` return what it has printed so far."""
         out, err = (self.home / f"output-{next(self._numbers)}" for _ in range(2))
+        words = list(map(str, command))
+        program, arguments = words[: len(CLI)], words[len(CLI) :]
         with out.open("w") as stdout, err.open("w") as stderr:
-            process = subprocess.Popen(
-                list(map(str, command)), **{"stdout": stdout, "stderr": stderr, "text": True, **options}
-            )
+            if program == CLI and warm_start.can_start(arguments) and options.keys() <= {"start_new_session"}:
+                process = warm_start.Fork(arguments, out, err, **options)
+            else:
+                process = subprocess.Popen(words, **{"stdout": stdout, "stderr": stderr, "text": True, **options})
         process.out, process.err = out.read_text, err.read_text
         self._started.append(process)
         return process

@@ -66,7 +66,8 @@ def perfetto(capture):
 def open_trace(path):
     """Yields a function that runs SQL on a trace. The engine takes broken traces quietly."""
     require(shutil.which("node"), "Node.js is not installed")
-    command = ["node", Path(__file__).with_name("perfetto_engine.js"), _perfetto_files()]
+    no_optimising = ["--no-wasm-tier-up", "--no-wasm-dynamic-tiering"]  # which takes far longer than our queries
+    command = ["node", *no_optimising, Path(__file__).with_name("perfetto_engine.js"), _perfetto_files()]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         engine = _Engine(process)
         loaded = engine.call("TPM_APPEND_TRACE_DATA", append_trace_data=path.read_bytes())

@@ -1,6 +1,8 @@
 """The program's runtimes and the adapters: who shares with whom, and for how long."""
 
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +10,7 @@ from tests.adapters.helpers import counted
 from tests.adapters.tiny import with_tiny
 from tests.reports import layer_counts, networks
 
+PYTHON = Path(sys.executable).name  # a process's name, until it chooses one
 INFER = "model.predict(tiny.Batch(1))"
 LOAD = "adapters.start(); import tiny; model = tiny.Model()"
 
@@ -126,7 +129,7 @@ def test_a_forked_child_is_a_runtime_with_its_own_tree(run):
             os._exit(0)
         os.wait()
     """)
-    assert by_process(report) == {"python": {"Model": 1}, "child": {"request": 1, "Model": 1}}
+    assert by_process(report) == {PYTHON: {"Model": 1}, "child": {"request": 1, "Model": 1}}
 
 
 @pytest.mark.parametrize("before", ["import tiny", ""], ids=["imported before", "imported after"])
@@ -146,7 +149,7 @@ def test_a_runtime_turns_the_adapters_on_until_it_is_closed(run, before):
         assert sys.meta_path == finders
         assert type(tiny.__loader__).__name__ == type(tiny.__spec__.loader).__name__ == "SourceFileLoader"
     """)
-    assert by_process(report) == {"python": {"request": 1, "Model": 1}}
+    assert by_process(report) == {PYTHON: {"request": 1, "Model": 1}}
     assert counted(report) == {"Model": 2}
 
 
@@ -183,7 +186,7 @@ def test_a_bad_address_is_told_and_not_raised(run):
 def test_a_late_name_outlasts_the_daemon(daemon, processes, home):
     source = f"{LOAD}; input(); runtime = Runtime(name='shop'); input()"
     program = processes.python(with_tiny(home, source), stdin=subprocess.PIPE)
-    [before] = daemon.runtimes(1, name=f"python_{program.pid}")
+    [before] = daemon.runtimes(1, name=f"{PYTHON}_{program.pid}")
     print(file=program.stdin, flush=True)
     renamed = {"id": before["id"], "name": f"shop_{program.pid}", "process": "shop"}
     daemon.runtimes(1, **renamed)
