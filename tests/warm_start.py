@@ -74,8 +74,10 @@ class Fork:
 
 
 def _run(arguments, environment, out, err, start_new_session):
-    from profiling_daemon.cli import main
+    from profiling_daemon.cli import main, serve
 
+    # It would start a new interpreter, only to shed the argument parser's memory.
+    serve.become_daemon = lambda flags: sys.exit(serve.serve(flags))
     gc.freeze()  # or the collector would walk, and so copy, all that was imported
     if start_new_session:
         os.setsid()
