@@ -1,5 +1,6 @@
 import compileall
 import contextlib
+import gc
 import os
 import signal
 import tempfile
@@ -26,6 +27,10 @@ def pytest_sessionstart():
     if "PYTEST_XDIST_WORKER" not in os.environ:
         for package in ("profiling_daemon", "protocol"):
             compileall.compile_dir(ROOT / package, quiet=2)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that the tests import
 
 
 def pytest_sessionfinish(session):
@@ -69,6 +74,12 @@ def serve(processes):
 @pytest.fixture
 def daemon(serve):
     return serve()
+
+
+@pytest.fixture
+def cold_daemon(serve):
+    """A daemon in an interpreter of its own, for tests of its memory."""
+    return serve(warm=False)
 
 
 @pytest.fixture

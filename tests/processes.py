@@ -77,13 +77,14 @@ class Processes:
         self._started = []
         self._numbers = itertools.count()
 
-    def start(self, command, **options):
-        """Its `out` and `err` return what it has printed so far."""
+    def start(self, command, warm=True, **options):
+        """Its `out` and `err` return what it has printed so far. With `warm`, our command may start as a fork."""
         out, err = (self.home / f"output-{next(self._numbers)}" for _ in range(2))
         words = list(map(str, command))
         program, arguments = words[: len(CLI)], words[len(CLI) :]
         with out.open("w") as stdout, err.open("w") as stderr:
-            if program == CLI and warm_start.can_start(arguments) and options.keys() <= {"start_new_session"}:
+            is_plain = program == CLI and options.keys() <= {"start_new_session"}
+            if warm and is_plain and warm_start.can_start(arguments):
                 process = warm_start.Fork(arguments, out, err, **options)
             else:
                 process = subprocess.Popen(words, **{"stdout": stdout, "stderr": stderr, "text": True, **options})
@@ -100,6 +101,9 @@ class Processes:
     def descendants(self):
         found = psutil.process_iter(["environ"])
         ours = [p for p in found if (p.info["environ"] or {}).get("XDG_RUNTIME_DIR") == str(self.home)]
+        # /proc shows a fork's environment as it was before the fork.
+        forks = [each.pid for each in self._started if isinstance(each, warm_start.Fork) and each.poll() is None]
+        ours += [process for process in psutil.process_iter() if process.pid in forks]
         return [process for process in ours if process.pid != os.getpid() and alive(process.pid)]
 
     def close(self):

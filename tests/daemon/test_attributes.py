@@ -33,7 +33,7 @@ def journal_size(daemon):
 
 
 def test_a_million_distinct_texts_grow_nothing(serve, fake, raw):
-    daemon = serve(config="[limits]\nflight_recorder = 1000000")
+    daemon = serve(config="[limits]\nflight_recorder = 1000000", warm=False)
     process = psutil.Process(daemon.process.pid)
     runtime = fake(hardware="can=marks can=monotonic")
     # A text in a packet that declares something is not remembered either.

@@ -166,9 +166,9 @@ def test_clients_may_use_loopback_tcp(serve):
     assert cli_json("status", "--connect", address)["pid"] == daemon.process.pid
 
 
-def test_the_daemon_does_not_load_numpy(daemon, raw):
+def test_the_daemon_does_not_load_numpy(cold_daemon, raw):
     raw(FOLLOW_ALL, x.ReplayRequest(10**9)).expect(x.ReplayEnd)
-    with open(f"/proc/{daemon.process.pid}/maps") as maps:
+    with open(f"/proc/{cold_daemon.process.pid}/maps") as maps:
         libraries = maps.read()
     assert "uvloop" in libraries
     assert "numpy" not in libraries

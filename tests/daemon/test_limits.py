@@ -55,7 +55,8 @@ def test_a_held_runtime_still_counts_toward_the_limits(serve, fake):
     assert daemon.runtimes(2, state="held")[1]["reason"].endswith("limits.runtimes")
 
 
-def test_the_flight_recorder_does_not_keep_departed_runtimes_in_memory(daemon, fake):
+def test_the_flight_recorder_does_not_keep_departed_runtimes_in_memory(cold_daemon, fake):
+    daemon = cold_daemon
     declared = p.encode(directory(*map(str, range(100)), description="x" * 400))
 
     def memory_after(visits):

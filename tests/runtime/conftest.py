@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from profiling_daemon import Runtime
@@ -17,3 +19,11 @@ def recorded(daemon, processes):
         return stop(recorder)
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _no_chance_collections():
+    """The library records a long garbage collection, which would add to the timeline of a test in this process."""
+    gc.disable()
+    yield
+    gc.enable()

@@ -61,7 +61,7 @@ class Wire:
             for before, link in zip([None, *records], records, strict=False):
                 if isinstance(link, Relationship) and link.link is Link.DATA:
                     found.append((labels[link.attribute], before.text if link.tail == TEXT_VALUE else link.tail))
-        return found
+        return [(name, value) for name, value in found if not name.startswith("evidence:")]  # which a slow span has
 
 
 @pytest.fixture

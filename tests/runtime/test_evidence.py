@@ -46,11 +46,9 @@ def in_a_thread(function):
 
 @pytest.fixture
 def runtime(home):
-    """Nobody listens, so its spans stay queued. Only the test starts collections."""
-    gc.disable()
+    """Nobody listens, so its spans stay queued."""
     with Runtime(f"unix:{home}/nobody", timeline=True) as runtime:
         yield runtime
-    gc.enable()
 
 
 @pytest.fixture
