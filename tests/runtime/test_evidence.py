@@ -163,7 +163,13 @@ def test_fresh_memory_is_faults(runtime, only):
     assert pages <= only().evidence["minor_faults"] < pages + 500
 
 
-def test_a_collection_counts_in_every_thread_and_as_its_own_in_one(runtime, sent):
+@pytest.fixture
+def large_heap():
+    """Makes a full collection long enough to be recorded."""
+    return [[] for _ in range(300_000)]
+
+
+def test_a_collection_counts_in_every_thread_and_as_its_own_in_one(runtime, sent, large_heap):
     with runtime.span("collects"):
         gc.collect()
     with runtime.span("waits"):
@@ -177,7 +183,7 @@ def test_a_collection_counts_in_every_thread_and_as_its_own_in_one(runtime, sent
     assert first.attributes == second.attributes == {"generation": 2}
 
 
-def test_a_collection_ends_before_a_waiting_thread_has_its_turn(runtime, sent):
+def test_a_collection_ends_before_a_waiting_thread_has_its_turn(runtime, sent, large_heap):
     with runtime.span("first"):
         pass
     moments = []
