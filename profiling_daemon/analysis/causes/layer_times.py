@@ -44,6 +44,8 @@ class LayerTimes:
         return self.owner[self.is_profiled]
 
     def rows(self, which: Ints | Mask | slice) -> "LayerTimes":
+        if isinstance(which, np.ndarray) and which.dtype == np.bool_:
+            which = np.flatnonzero(which)  # once, and not for each column
         return LayerTimes(*(column[which] for column in self._columns()))
 
     @classmethod
@@ -53,7 +55,9 @@ class LayerTimes:
 
     def of(self, inferences: Ints) -> "LayerTimes":
         """Those of some inferences, summed."""
-        return self.rows(np.isin(self.owner, inferences)).summed()
+        ids = np.sort(inferences)  # they are few, and `np.isin` would sort the owners too
+        is_wanted = ids.searchsorted(self.owner) < ids.searchsorted(self.owner, side="right")
+        return self.rows(is_wanted).summed()
 
     def summed(self) -> "LayerTimes":
         """One row for all the runs of a layer under one owner, in order of owner."""

@@ -82,7 +82,8 @@ class _Kept:
         self._layers.append(layers)
         self._new_inferences += len(table)
         self._new_layers += len(layers)
-        row = int(np.lexsort([table[Fact.DURATION], table[Fact.START]])[0])
+        earliest = np.flatnonzero(table[Fact.START] == table[Fact.START].min())
+        row = int(earliest[table[Fact.DURATION][earliest].argmin()])
         start, duration, first_id = (table.fact(fact, row) for fact in _BY_TIME)
         self._first = min(self._first, (start, duration, first_id))
         if (

@@ -25,7 +25,7 @@ from protocol.extension import (
 )
 from protocol.packets import TimelineDirectory
 
-BATCH_SIZE = 2 << 20
+BATCH_SIZE = 4 << 20  # a batch's executions must fit in half of a `GuidTable`
 
 
 class PipeReader:

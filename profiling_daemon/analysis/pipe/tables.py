@@ -13,6 +13,7 @@ from profiling_daemon.analysis.model import NONE, Ints
 
 Mask = NDArray[np.bool_]
 
+_DENSE = 24  # an index with up to so many slots for each wanted GUID is faster than searching
 _FEW_GUIDS = 8  # comparing a column with each of so many is faster than searching
 
 
@@ -131,9 +132,18 @@ class GuidTable:
 
 def _search(ordered: Ints, wanted: Ints) -> tuple[Ints, Mask]:
     """Each wanted GUID's row in a sorted column, and whether it has one."""
-    if not len(ordered):
+    if not len(ordered) or not len(wanted):
         return np.zeros(len(wanted), np.int64), np.zeros(len(wanted), np.bool_)
-    rows = ordered[:-1].searchsorted(wanted)
+    low = max(int(ordered[0]), int(wanted.min()))
+    high = min(int(ordered[-1]), int(wanted.max()))
+    if 0 <= high - low < _DENSE * len(wanted):
+        # A runtime counts its GUIDs up, so a batch's are close enough to be indices.
+        inside = np.arange(ordered.searchsorted(low), ordered.searchsorted(high, side="right"))
+        row_of = np.zeros(high - low + 1, np.int32)
+        row_of[ordered[inside] - low] = inside
+        rows = row_of.take(wanted - low, mode="clip").astype(np.int64)
+    else:
+        rows = ordered[:-1].searchsorted(wanted)
     return rows, ordered.take(rows) == wanted
 
 
