@@ -153,7 +153,8 @@ def _sorted_lasts(guids: Ints) -> Ints:
         return np.arange(len(guids))
     order = np.argsort(guids, kind="stable")
     ordered = guids[order]
-    return order[np.append(ordered[:-1] != ordered[1:], True)]
+    is_last: Mask = np.append(ordered[:-1] != ordered[1:], True)
+    return order[is_last]
 
 
 def positions_in(column: Ints, wanted: Ints) -> Ints:
