@@ -34,6 +34,11 @@ def can_start(arguments):
     return bool(arguments) and arguments[0] in COMMANDS and _start_variables() == _variables_at_start
 
 
+def running():
+    """The pids of the forks that have not ended."""
+    return {process.pid for process in _context.active_children() if process.name == __name__}
+
+
 def _start_variables():
     return {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_START)}
 
@@ -45,7 +50,8 @@ class Fork:
 
     def __init__(self, arguments, out, err, start_new_session=False):
         self.args = arguments
-        self._process = _context.Process(target=_run, args=(arguments, dict(os.environ), out, err, start_new_session))
+        setting = (dict(os.environ), out, err, start_new_session)
+        self._process = _context.Process(name=__name__, target=_run, args=(arguments, *setting))
         self._process.start()
         self.pid = self._process.pid
 
