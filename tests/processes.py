@@ -101,7 +101,7 @@ class Processes:
     def descendants(self):
         found = psutil.process_iter(["environ"])
         ours = [p for p in found if (p.info["environ"] or {}).get("XDG_RUNTIME_DIR") == str(self.home)]
-        forks = warm_start.running()  # /proc shows their environment as it was before the fork
+        forks = warm_start.running(self.home)  # /proc shows their environment as it was before the fork
         ours += [process for process in psutil.process_iter() if process.pid in forks]
         return [process for process in ours if process.pid != os.getpid() and alive(process.pid)]
 

@@ -34,9 +34,9 @@ def can_start(arguments):
     return bool(arguments) and arguments[0] in COMMANDS and _start_variables() == _variables_at_start
 
 
-def running():
-    """The pids of the forks that have not ended."""
-    return {process.pid for process in _context.active_children() if process.name == __name__}
+def running(home):
+    """The pids of one test's forks that have not ended."""
+    return {process.pid for process in _context.active_children() if process.name == str(home)}
 
 
 def _start_variables():
@@ -51,7 +51,8 @@ class Fork:
     def __init__(self, arguments, out, err, start_new_session=False):
         self.args = arguments
         setting = (dict(os.environ), out, err, start_new_session)
-        self._process = _context.Process(name=__name__, target=_run, args=(arguments, *setting))
+        home = os.environ["XDG_RUNTIME_DIR"]
+        self._process = _context.Process(name=home, target=_run, args=(arguments, *setting))
         self._process.start()
         self.pid = self._process.pid
 
