@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads spin at each import
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, every process that a test starts would ignore it
-signal.signal(signal.SIGINT, signal.default_int_handler)  # and this one, in a script's background job
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job inherits SIGINT as ignored
 
 
 def pytest_sessionstart():
@@ -42,7 +42,7 @@ def pytest_sessionfinish(session):
 
 @pytest.fixture(scope="session", autouse=True)
 def _warm_start():
-    """Comes before any `home`, whose mark would have it ended with that test."""
+    """Must run before any `home`. A test ends every process that has its `home` in the environment."""
     warm_start.enable()
 
 

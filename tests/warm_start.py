@@ -1,6 +1,6 @@
 """Starts our command as a fork of a process that has already imported it.
 
-The tests start it well over a thousand times, and importing takes most of each start. A fork runs the same code in a
+Most tests start it at least once, and importing takes most of each start. A fork runs the same code in a
 process of its own. A start that needs more, such as a namespace, a limit or a pipe, gets a new interpreter.
 """
 
@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 
-# The others start programs, which would inherit from the fork, or need a terminal.
+# The commands that may start as a fork. The others start programs, which would inherit from it, or need a terminal.
 COMMANDS = {"serve", "record", "watch", "counters", "status", "metrics", "report", "diff", "export", "dump", "certs"}
 _PRELOADED = ["daemon.serve", "exports.page", "exports.table", "exports.trace"]
 _PRELOADED += [f"cli.{name}" for name in ("app", "loop", *sorted(COMMANDS - {"counters"}))]
@@ -83,7 +83,7 @@ class Fork:
 def _run(arguments, environment, out, err, start_new_session):
     from profiling_daemon.cli import main, serve
 
-    # It would start a new interpreter, only to shed the argument parser's memory.
+    # `serve` replaces itself with a new interpreter to save memory, which would undo the warm start.
     serve.become_daemon = lambda flags: sys.exit(serve.serve(flags))
     gc.freeze()  # or the collector would walk, and so copy, all that was imported
     if start_new_session:

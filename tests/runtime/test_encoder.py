@@ -61,7 +61,8 @@ class Wire:
             for before, link in zip([None, *records], records, strict=False):
                 if isinstance(link, Relationship) and link.link is Link.DATA:
                     found.append((labels[link.attribute], before.text if link.tail == TEXT_VALUE else link.tail))
-        return [(name, value) for name, value in found if not name.startswith("evidence:")]  # which a slow span has
+        # On a busy machine, any span may take long enough to get evidence as well.
+        return [(name, value) for name, value in found if not name.startswith("evidence:")]
 
 
 @pytest.fixture
