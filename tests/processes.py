@@ -113,7 +113,8 @@ class Processes:
             for process in left:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
-        assert not [line for daemon in self.daemons for line in daemon.log() if line["event"] in FAULTS]
+        faults = [line for daemon in self.daemons for line in daemon.log() if line["event"] in FAULTS]
+        assert not faults, faults
 
 
 class Namespace:

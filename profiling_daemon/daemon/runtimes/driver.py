@@ -21,7 +21,9 @@ class Driver:
         self._carry_out = carry_out
         self._read = read
         self._loop = asyncio.get_running_loop()
-        self._timer: asyncio.TimerHandle | None = None
+        # For a time that is close or past, uvloop gives a plain handle, which has no `when`.
+        self._timer: asyncio.Handle | None = None
+        self._timer_due: float | None = None
         self._keeps_time = False
 
     def start_timers(self) -> None:
@@ -49,11 +51,12 @@ class Driver:
 
     def _set_timer(self) -> None:
         due = self.lifecycle.next_timer if self._keeps_time else None
-        if self._timer and self._timer.when() != due:
+        if self._timer and self._timer_due != due:
             self._timer.cancel()
             self._timer = None
         if self._timer is None and due is not None:
             self._timer = self._loop.call_at(due, self._expire)
+            self._timer_due = due
 
     def _expire(self) -> None:
         self._timer = None

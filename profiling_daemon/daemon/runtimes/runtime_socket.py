@@ -92,7 +92,7 @@ class RuntimeSocket:
         self._loop = asyncio.get_running_loop()
 
         # When to read next.
-        self._read_timer: asyncio.TimerHandle | None = None
+        self._read_timer: asyncio.Handle | None = None
         self._wakes_on_data = False
         self._stopped = False
         self._resting = False  # the pause is meant to slow it down, so there is no rescue either
@@ -103,7 +103,7 @@ class RuntimeSocket:
         self._gathered: list[bytes] = []
         self._gathered_bytes = 0
         self._passed_on_at = 0.0
-        self._gathering_timer: asyncio.TimerHandle | None = None
+        self._gathering_timer: asyncio.Handle | None = None
 
         self._rescued: deque[bytes] = deque()
         self._rescued_bytes = 0
