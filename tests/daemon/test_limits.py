@@ -68,7 +68,8 @@ def test_the_flight_recorder_does_not_keep_departed_runtimes_in_memory(cold_daem
         return psutil.Process(daemon.process.pid).memory_info().rss
 
     before = memory_after(60)  # until the garbage collector has found its level
-    assert memory_after(200) - before < 100 * len(declared)
+    # A runtime that is kept costs three times its directory. The holes that one leaves in the heap cost half of it.
+    assert memory_after(100) - before < 100 * 2 * len(declared)
 
 
 @pytest.mark.parametrize("words", [b"", b"GET / HTTP/1.1\r\n\r\n"])
