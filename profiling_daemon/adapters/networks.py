@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
+from profiling_daemon.runtime.attributes import Attributes, checked
 from profiling_daemon.runtime.declarations import OTHER
 from profiling_daemon.runtime.native import fork_safe_lock
 from profiling_daemon.runtime.runtime import Runtime
@@ -58,6 +59,7 @@ class Network:
             "network_inferences", subject.name, description="Inferences that this network has begun"
         )
         self._runtime = runtime
+        self._last_inputs: tuple[list[Shape], Attributes] = ([], {})
 
     def inference(self, shapes: Iterable[Shape] = ()) -> Span | None:
         """Counts an inference, and returns a span for it unless the timeline is off.
@@ -68,9 +70,18 @@ class Network:
             self.counter.add()
             return None
         span = self.subject.span()
-        span.set(**input_attributes(shapes))
+        self.attach_inputs(span, shapes)
         self.counter.add()  # only now, since a call whose inputs have no shape is not timed
         return span
+
+    def attach_inputs(self, span: Span, shapes: Iterable[Shape]) -> None:
+        """Gives a new span its inputs' attributes, which are usually those of the last."""
+        new_shapes: list[Shape] = list(map(tuple, shapes))
+        last_shapes, attributes = self._last_inputs
+        if new_shapes != last_shapes:
+            attributes = checked(input_attributes(new_shapes))
+            self._last_inputs = new_shapes, attributes
+        span._attributes = attributes
 
 
 def input_attributes(shapes: Iterable[Shape]) -> dict[str, int | str]:

@@ -19,7 +19,7 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from profiling_daemon.adapters.base import Adapter, Function, UnknownVersionError
-from profiling_daemon.adapters.networks import ByModel, Network, Shape, input_attributes
+from profiling_daemon.adapters.networks import ByModel, Network, Shape
 from profiling_daemon.adapters.pytorch_layers import Layer, LayerTree, Module, Searches, class_name
 from profiling_daemon.runtime.spans import Span
 
@@ -45,13 +45,14 @@ _TRACERS = (
 class _Inference:
     """An outermost call. A thread keeps its last one, which therefore holds no module."""
 
-    __slots__ = ("caller", "is_open", "searches", "span", "tree")
+    __slots__ = ("caller", "checks_devices", "is_open", "searches", "span", "tree")
     is_open: bool
     span: Span
     caller: Layer | None  # the innermost open call; None if the timeline was off at the start
     # Set only with a `caller`.
     tree: LayerTree
     searches: Searches
+    checks_devices: bool  # at each call of a layer, and not only at its first
 
 
 class PyTorchAdapter(Adapter):
@@ -67,6 +68,7 @@ class PyTorchAdapter(Adapter):
         # A tensor's subclass, or a mode, would otherwise see us read its properties.
         self._unobserved = module._C.DisableTorchFunction
         self._trees: ByModel[dict[str, LayerTree]] = ByModel()  # by prefix
+        self._has_met_a_device = False
         kind = module.nn.Module
         if kind.__call__.__code__.co_names != ("_compiled_call_impl", "_call_impl"):
             raise UnknownVersionError("its Module.__call__ is not the one that the adapter knows")
@@ -169,7 +171,8 @@ class PyTorchAdapter(Adapter):
         inference.searches = {}
         inference.caller = inference.tree.root
         inference.span = self._span(inference.caller, model, inputs, _CPU)
-        inference.span.set(**input_attributes(self._shapes(inputs)))
+        inference.checks_devices = self._may_use_a_device() or next(inference.tree.checks_due)
+        network.attach_inputs(inference.span, self._shapes(inputs))
         return inference
 
     def _begin_layer(
@@ -183,6 +186,8 @@ class PyTorchAdapter(Adapter):
                     return _UNTIMED
                 layer = within.tree.find(module, caller, within.searches)
             within.caller = layer
+            if layer.on_cpu is not None and not within.checks_devices:
+                return layer.on_cpu.span()
             inputs = (*args, *kwargs.values()) if kwargs else args
             return self._span(layer, module, inputs, caller.backend)
         except _EXHAUSTED:
@@ -214,10 +219,20 @@ class PyTorchAdapter(Adapter):
         if subject is None:
             subject = self.runtime.layer(layer.name, type=layer.type, backend=backend)
             layer.subjects[backend] = subject
-            if backend != _CPU:
+            if backend == _CPU:
+                layer.on_cpu = subject
+            else:
+                self._has_met_a_device = True
                 self._explain_launch(backend)
         layer.backend = backend
         return subject.span()
+
+    def _may_use_a_device(self) -> bool:
+        """Whether a layer that has run on the CPU may have left it. Asking each one is dear."""
+        torch = self._torch
+        return bool(
+            self._has_met_a_device or torch.cuda.is_initialized() or torch.xpu.is_initialized()
+        )
 
     def _is_tracing(self) -> bool:
         """Whether this thread calls modules only so that PyTorch can learn their graph."""

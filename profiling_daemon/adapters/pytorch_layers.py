@@ -13,6 +13,7 @@ calls it, and then in the whole model. Later calls only check that it is still i
 Modules are held only by weak references, and compared only by identity.
 """
 
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Mapping
@@ -23,6 +24,8 @@ from profiling_daemon.runtime.spans import Subject
 
 Module = Any  # a `torch.nn.Module`; only the program imports PyTorch
 
+_INFERENCES_PER_CHECK = 16
+
 
 class Slot(NamedTuple):
     """Where a module is registered: under `key`, in the module `owner`."""
@@ -31,30 +34,43 @@ class Slot(NamedTuple):
     owner: weakref.ref[Module]
     key: str
 
-    def holds(self, module: Module) -> bool:
-        owner = self.owner()
-        if owner is None:
-            return False
-        children = owner._modules
-        return self.key in children and children[self.key] is module
-
 
 class Layer:
-    """One module, at one path."""
+    """One module, at one path.
+
+    A real model empties the processor's caches between two calls, and each object that a call then
+    touches costs about a microsecond. So the slot's fields are copied, and not referred to.
+    """
+
+    __slots__ = (
+        "_key",
+        "_owner",
+        "backend",
+        "callees",
+        "module",
+        "name",
+        "on_cpu",
+        "path",
+        "subjects",
+        "type",
+    )
 
     def __init__(self, module: Module, path: str, name: str, slot: Slot | None) -> None:
         self.module = weakref.ref(module)
         self.path = path
         self.name = name
         self.type = class_name(module)
-        self.slot = slot
         self.backend = ""  # of its latest call
         self.subjects: dict[str, Subject] = {}  # by backend
+        self.on_cpu: Subject | None = None  # the one among them that most calls use
         self.callees: dict[int, Layer] = {}  # by the id of their modules
+        self._owner = slot.owner if slot else None
+        self._key = slot.key if slot else ""
 
     def describes(self, module: Module) -> bool:
         """Whether this is its module, which has not been moved or replaced since."""
-        return self.module() is module and self.slot is not None and self.slot.holds(module)
+        owner = self._owner and self._owner()
+        return self.module() is module and _holds(owner, self._key, module)
 
 
 # What has been searched in this inference. A module that is made on the fly is in none of it, and
@@ -67,6 +83,8 @@ class LayerTree:
 
     def __init__(self, model: Module, name: str, prefix: str) -> None:
         self.root = Layer(model, prefix, name, None)
+        # For each inference: whether to ask all layers for their devices, though none seems in use.
+        self.checks_due = itertools.cycle([True] + [False] * (_INFERENCES_PER_CHECK - 1))
         self._by_path: dict[str, Layer] = {}
         self._first_types: dict[str, str] = {}  # by path
 
@@ -115,12 +133,19 @@ def _slot_below(start: Layer, module: Module, searches: Searches) -> Slot | None
     if start not in searches:
         searches[start] = _all_slots(top)
     slot = searches[start].get(id(module))
-    if slot is not None and slot.holds(module):
+    if slot is not None and _holds(slot.owner(), slot.key, module):
         return slot
     for key, child in _children(top).items():  # `forward` may have added it since the search
         if child is module:
             return Slot(key, weakref.ref(top), key)
     return None
+
+
+def _holds(owner: Module | None, key: str, module: Module) -> bool:
+    if owner is None:
+        return False
+    children = owner._modules
+    return key in children and children[key] is module
 
 
 def _all_slots(top: Module) -> dict[int, Slot]:

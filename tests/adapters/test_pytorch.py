@@ -118,8 +118,8 @@ def test_layers_are_named_by_path_and_typed_by_class(models, network):
 
 
 def test_each_outermost_call_is_one_inference(models):
-    once = dict.fromkeys([*LAYERS, "Inputs", "Moved"], 1)
-    several = {"Nested": 3, "Twin #2": 2, "Changed": 3, "Improvised": 50, "Threaded": 3}
+    once = dict.fromkeys([*LAYERS, "Inputs"], 1)
+    several = {"Nested": 3, "Twin #2": 2, "Changed": 3, "Improvised": 50, "Threaded": 3, "Moved": 19}
     assert inference_counts(models) == once | several
     del once["request"]
     assert counted(models) == once | several | {"Twin": 2, "Twin #2": 3}
@@ -134,8 +134,10 @@ def test_inputs_are_found_in_lists_dicts_and_keywords(models):
 
 
 def test_layers_off_the_cpu_are_marked_as_launches(models):
-    backends = {layer["name"]: layer["backend"] for layer in networks_by_name(models)["Moved"]["layers"]}
-    assert backends == {"near": "CPU", "far": "META launch"}
+    counts = {
+        (layer["name"], layer["backend"]): layer["count"] for layer in networks_by_name(models)["Moved"]["layers"]
+    }
+    assert counts == {("near", "CPU"): 19, ("far", "CPU"): 17, ("far", "META launch"): 2}
     assert [note for note in notes(models) if '"META launch" are those of queueing work' in note]
 
 

@@ -120,6 +120,16 @@ def with_a_span(self, x):
 
 model("Spanning", with_a_span, fc=nn.Linear(4, 4))(X)
 
-moved = model("Moved", lambda self, x: self.far(self.near(x).to("meta")), near=nn.ReLU(), far=nn.Linear(4, 4))
+
+def near_then_far(self, x):
+    return self.far(self.near(x).to(self.far.weight.device))
+
+
+moved = model("Moved", near_then_far, near=nn.ReLU(), far=nn.Linear(4, 4))
+for _ in range(16):
+    moved(X)
 moved.far.to("meta")
+for _ in range(2):
+    moved(X)
+moved.far.to_empty(device="cpu")
 moved(X)
