@@ -47,7 +47,7 @@ _HURRY_SECONDS = 0.05  # how long after a pile we expect another
 _SLOW_LOOK_SECONDS = 0.1
 _LOOK_SECONDS = 0.02
 _HURRIED_LOOK_SECONDS = 0.001
-_MANY_SPANS = _BATCH_SPANS * _BATCHES_PER_TURN
+_MANY_SPANS = _PILE_SPANS * 3 // 4
 _BUSY_SECONDS = 1.0  # how long after many spans we expect more
 _ROOMY_BUFFER_SPANS = 65536
 
@@ -227,6 +227,8 @@ class Connection:
 
     def send(self) -> None:
         """Writes what waits, and some batches of spans."""
+        if self.sock.lost:  # before spans leave the queue, from which the next host can have them
+            raise ConnectionAbortedError
         if self._owes_greeting and self.extended:
             self._owes_greeting = False
             self.write(encode(self._greeting))
@@ -239,15 +241,12 @@ class Connection:
         hurried = self._timeline_begun and len(self._tracer.queue) >= pile
         if hurried:
             self._hurry_until = time.monotonic() + _HURRY_SECONDS
-        if self._encoder.waiting:
-            self._write_to_socket(hurried)  # or a sample at every look would keep them waiting
         for _ in range(_BATCHES_PER_HURRIED_TURN if hurried else _BATCHES_PER_TURN):
-            if self._write_buffer.empty and self._timeline_begun:
+            if self._timeline_begun and self.ready and not self._unwritten_spans:
                 self._encode_batch()
             self._tell_whether_complete()
             self._write_to_socket(hurried)
-            enough_for_more = 1 if hurried else _BATCH_SPANS
-            if not self._write_buffer.empty or len(self._tracer.queue) < enough_for_more:
+            if not self._write_buffer.empty or not self._has_spans:
                 return
 
     def release_what_waits(self) -> None:

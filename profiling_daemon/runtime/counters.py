@@ -68,7 +68,8 @@ class Delta:
 
     def add(self, amount: int = 1) -> None:
         """Adds a whole number, which readers multiply by the counter's multiplier."""
-        amount = _whole_number(amount, MAX_DELTA)
+        if type(amount) is not int or not 0 <= amount <= MAX_DELTA:
+            amount = _whole_number(amount, MAX_DELTA)
         with self._lock:
             self._total += amount
         self._tripwire.touch()

@@ -13,10 +13,12 @@ only its attributes and its end are left to send.
 `nesting.py` decides which span is a layer of which, and `declarations.py` names them.
 
 This runs for every span and holds the interpreter's lock, so it is written for speed. Several
-records are packed by one call, in which each line is one record.
+records are packed by one call, in which each line is one record. No call has over 30 arguments,
+since Python would gather those in a list first, which doubles the cost.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from datetime import timedelta
 from time import monotonic_ns
@@ -100,10 +102,10 @@ _pack_link = _packer(RELATIONSHIP)
 _pack_event = _packer(EVENT, RELATIONSHIP)
 _pack_inference = _packer(ENTITY, RELATIONSHIP, RELATIONSHIP, EVENT, RELATIONSHIP)
 _pack_layer = _packer(ENTITY, RELATIONSHIP, RELATIONSHIP)
-_START_AND_END = (EVENT, RELATIONSHIP, EVENT, RELATIONSHIP)
+_pack_outer_layer = _packer(ENTITY, *[RELATIONSHIP] * 3)
+_pack_inner_layer = _packer(ENTITY, *[RELATIONSHIP] * 4)
+_pack_start_and_end = _packer(EVENT, RELATIONSHIP, EVENT, RELATIONSHIP)
 _pack_collection = _packer(ENTITY, RELATIONSHIP, EVENT, RELATIONSHIP)
-_pack_whole_layer = _packer(ENTITY, *[RELATIONSHIP] * 3, *_START_AND_END)
-_pack_whole_inner_layer = _packer(ENTITY, *[RELATIONSHIP] * 4, *_START_AND_END)
 
 
 class Encoder:
@@ -146,10 +148,11 @@ class Encoder:
                 self._pieces.append(item)
             elif item._start >= since or type(item) is RecordedSpan:
                 parent = item._parent
-                if parent is not None and parent._sent is not None:
-                    if not self._send_plain_layer(item, parent, parent._sent):
-                        self._finish(item)
-                elif parent is None or everything or not self.waiting.keeps(item):
+                if parent is None:
+                    self._finish(item)
+                elif parent._sent is None and not everything and self.waiting.keeps(item):
+                    continue
+                elif not self._send_plain_layer(item, parent):
                     self._finish(item)
         return self._take_packets()
 
@@ -167,52 +170,49 @@ class Encoder:
 
     def _take_packets(self) -> list[bytes]:
         declarations = self._declarations.pieces
-        packets = [*pack_records(declarations, opening=_MARK), *pack_records(self._pieces)]
+        packets = list(pack_records(declarations, opening=_MARK)) if declarations else []
+        packets += pack_records(self._pieces)
         declarations.clear()
         self._pieces.clear()
         return packets
 
-    def _send_plain_layer(self, span: Span, parent: Span, parents_place: Place) -> bool:
+    def _send_plain_layer(self, span: Span, parent: Span) -> bool:
         """A shortcut for the commonest span: a known layer with nothing in it or on it.
 
-        It sends what `_finish` would, with one call to pack. For any other span it returns False.
+        It sends what `_finish` would, with fewer calls. For any other span it returns False.
         """
         if span._sent or span._attributes or span._outlived or type(span) is not Span:
             return False
-        around, inference, network, is_layer = parents_place
-        if inference == _NOBODY or around == _NOBODY or (is_layer and enclosing(parent) is None):
-            return False
-        thread = span._thread
         try:
+            around, inference, network, is_layer = parent._sent or self._open_ancestors(parent)
             workload = self._declarations.workloads[network, span._subject]
         except Exception:  # it is new, or has a name that `_finish` must count as a drop
             return False
+        if inference == _NOBODY or around == _NOBODY or (is_layer and enclosing(parent) is None):
+            return False
         if around == inference:
             guid, typed, of, child, start, started, end, ended = next(self._eight_guids)
-            piece = _pack_whole_layer(
+            links = _pack_outer_layer(
                 _ENTITY, guid,
                 _LINK, _LABEL, typed, guid, _WORKLOAD_EXECUTION, _TYPE,
                 _LINK, _RETENTION, of, workload, guid, _EXECUTION_OF,
                 _LINK, _RETENTION, child, inference, guid, _CHILD,
-                _EVENT, span._start, thread, start,
-                _LINK, _EXECUTION, started, guid, start, _START_OF_LIFE,
-                _EVENT, span._end, thread, end,
-                _LINK, _EXECUTION, ended, guid, end, _END_OF_LIFE,
             )  # fmt: skip
         else:
             guid, typed, of, child, nested, start, started, end, ended = next(self._nine_guids)
-            piece = _pack_whole_inner_layer(
+            links = _pack_inner_layer(
                 _ENTITY, guid,
                 _LINK, _LABEL, typed, guid, _WORKLOAD_EXECUTION, _TYPE,
                 _LINK, _RETENTION, of, workload, guid, _EXECUTION_OF,
                 _LINK, _RETENTION, child, inference, guid, _CHILD,
                 _LINK, _RETENTION, nested, around, guid, _NESTED,
-                _EVENT, span._start, thread, start,
-                _LINK, _EXECUTION, started, guid, start, _START_OF_LIFE,
-                _EVENT, span._end, thread, end,
-                _LINK, _EXECUTION, ended, guid, end, _END_OF_LIFE,
             )  # fmt: skip
-        self._pieces.append(piece)
+        self._pieces.append(links + _pack_start_and_end(
+            _EVENT, span._start, span._thread, start,
+            _LINK, _EXECUTION, started, guid, start, _START_OF_LIFE,
+            _EVENT, span._end, span._thread, end,
+            _LINK, _EXECUTION, ended, guid, end, _END_OF_LIFE,
+        ))  # fmt: skip
         span._sent = (guid, inference, network, True)
         return True
 
@@ -319,8 +319,7 @@ class Encoder:
             elif isinstance(value, timedelta):
                 self._add_data(guid, value // _MICROSECOND * 1000, label(_TIME_PREFIX, name))
             else:
-                text = encode_record(Label(TEXT_VALUE, label_record(value).text))
-                self._add_data(guid, TEXT_VALUE, label(_TEXT_PREFIX, name), before=text)
+                self._add_data(guid, TEXT_VALUE, label(_TEXT_PREFIX, name), _text_label(value))
 
     def _add_evidence(self, guid: int, span: Span, observation: Observation) -> None:
         began = monotonic_ns()
@@ -366,6 +365,11 @@ class Encoder:
     def _add_data(self, head: int, value: int, label: int, before: bytes = b"") -> None:
         link = _pack_data(_LINK, _DATA, self._next_guid(), head, value, label)
         self._pieces.append(before + link)
+
+
+@functools.lru_cache(maxsize=64)  # input shapes repeat
+def _text_label(text: str) -> bytes:
+    return encode_record(Label(TEXT_VALUE, label_record(text).text))
 
 
 def _was_sent_as_layer(place: Place) -> bool:

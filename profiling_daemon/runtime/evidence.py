@@ -21,6 +21,7 @@ import ctypes
 from time import monotonic_ns
 
 from profiling_daemon.runtime.garbage import Collections
+from profiling_daemon.runtime.native import thread
 from profiling_daemon.runtime.task_switches import switch_count
 from profiling_daemon.runtime.tenure import Tenure
 from profiling_daemon.runtime.thread_usage import (
@@ -35,8 +36,8 @@ from protocol.vocabulary import Evidence
 FINEST_GRAIN_NS = 1_000_000
 
 # Evidence may take one part in this many of the time. The rest of 1% is for every span's checks.
-_PARTS = 180
-_CREDIT_NS = 1_500_000_000  # how far ahead it may spend at the finest grain
+_PARTS = 250
+_CREDIT_NS = 2_000_000_000  # how far ahead it may spend at the finest grain
 _DOUBLING_NS = 200_000_000  # of further debt
 _UNTIMED_NS = 3000  # of each step: the calls that lead to it, and the CPU clock
 _DEAREST_NS = 200_000  # a step that seems to take longer has lost the core or the lock
@@ -95,9 +96,11 @@ class Witness:
         "reading",
         "recent_until",
         "switches",
+        "thread_id",
     )
 
     def __init__(self, budget: Budget, collections: Collections) -> None:
+        self.thread_id: int = thread.get_native_id()
         self.reading = NO_READING  # the latest
         self.recent_until = 0
         self.switches = _NO_COUNT

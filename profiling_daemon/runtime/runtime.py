@@ -165,7 +165,7 @@ class Runtime:
         An outermost span is an inference of the network `name`, and an inner one an execution of a
         layer. An attribute is a whole number, a `timedelta` or a string.
         """
-        if not isinstance(name, str):
+        if type(name) is not str:
             check_text("a span's name", name)
         if instruments:
             return MeasuredSpan(self._tracer, name, checked(attributes), instruments)
@@ -208,7 +208,7 @@ class Runtime:
             tracer = self._tracer
             has_ended = execution.end_ns <= time.monotonic_ns()
             parent = tracer.span_around(execution) if has_ended else None
-            tracer.put(RecordedSpan(execution, parent, tracer.thread.id))
+            tracer.put(RecordedSpan(execution, parent, tracer.thread.witness.thread_id))
 
     def postpone(self, hurry: Callable[[], None] | None = None) -> Postponed:
         """Keeps a place in the caller's open spans, for an execution whose times come later.

@@ -117,10 +117,10 @@ class Span:
             self._end = 0
             tracer.last_entered.set(self)  # only now that it is whole may other spans find it
             if tracer.enabled:
-                self._thread = tracer.thread.id
+                witness = tracer.thread.witness
+                self._thread = witness.thread_id
                 if parent is None:
-                    witness = tracer.thread.witness  # what `open` would do, without the call
-                    start = monotonic_ns()
+                    start = monotonic_ns()  # what the witness's `open` would do, without the call
                     if start > witness.recent_until:
                         start = witness.renew(start)
                     self._first_reading = witness.reading
@@ -311,7 +311,7 @@ class MeasuredSpan(Span):
             for measurement in instrument.measurements()
         ]
         for inference in instrument._inferences():
-            self._tracer.put(RecordedSpan(inference, None, self._tracer.thread.id))
+            self._tracer.put(RecordedSpan(inference, None, self._tracer.thread.witness.thread_id))
 
     def _fresh(self) -> Span:
         instruments = map(copy.copy, self._instruments)
@@ -395,7 +395,6 @@ def count_spans(item: Item) -> int:
 
 class _ThisThread(thread._local):
     def __init__(self, budget: Budget, collections: Collections) -> None:
-        self.id = thread.get_native_id()
         self.witness = Witness(budget, collections)
 
 

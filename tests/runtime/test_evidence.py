@@ -437,7 +437,7 @@ def test_the_budget_bounds_readings_and_keeps_them_for_the_slow(monkeypatch):
             _, observation = witness.close(*opening, now)
             if was_slow:
                 slow_ones.append(observation and witnesses.thread_evidence(observation))
-    assert 0.005 < spent / (now - began) < 0.01
+    assert 0.003 < spent / (now - began) < 0.01
     assert len(slow_ones) == 79
     assert all(slow_ones)
 
