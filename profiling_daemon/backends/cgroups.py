@@ -9,10 +9,11 @@ import contextlib
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from profiling_daemon.backends.readings import read_proc
+from profiling_daemon.backends.readings import read_proc, reread_proc
 
 _THROTTLED = re.compile(rb"^throttled_(time|usec) (\d+)$", re.MULTILINE)
 _UNIT_NS = {b"time": 1, b"usec": 1000}  # v1 and v2
@@ -47,7 +48,7 @@ class Throttling:
         """Brings `total_ns` up to date, and says whether the cgroup can still be seen."""
         growth_ns = 0
         for file, before_ns in self._readings.items():
-            reading_ns = _read_throttled_ns(file)
+            reading_ns = _read_throttled_ns(file, reread_proc)
             if reading_ns is not None:
                 growth_ns = max(growth_ns, reading_ns - before_ns)
                 self._readings[file] = reading_ns
@@ -73,14 +74,14 @@ class Throttling:
 def _read_each(folders: list[PurePosixPath], name: str) -> list[tuple[str, int]]:
     """Returns the files of that name that have a throttled time, each with that time."""
     files = [f"{folder}/{name}" for folder in folders]
-    readings = [(file, _read_throttled_ns(file)) for file in files]
+    readings = [(file, _read_throttled_ns(file, read_proc)) for file in files]
     return [(file, reading) for file, reading in readings if reading is not None]
 
 
-def _read_throttled_ns(file: str) -> int | None:
+def _read_throttled_ns(file: str, read: Callable[[str], bytes]) -> int | None:
     """Returns None if the file has gone, or if its cgroup has no CPU controller."""
     try:
-        found = _THROTTLED.search(read_proc(file))
+        found = _THROTTLED.search(read(file))
     except OSError:
         return None
     return int(found[2]) * _UNIT_NS[found[1]] if found else None

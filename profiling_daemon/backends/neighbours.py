@@ -13,7 +13,7 @@ from collections.abc import Generator, Iterable, Set
 from typing import NamedTuple
 
 from profiling_daemon.backends.process import Stat, pid_of, read_stat
-from profiling_daemon.backends.readings import cpu_time_ns, numbered_entries, read_proc
+from profiling_daemon.backends.readings import cpu_time_ns, numbered_entries, reread_proc
 
 _MAX_USERS = 32  # in one interval; on a large machine, most may be on cores of no interest
 _LEAST_SHARE = 0.02  # of one core
@@ -54,7 +54,7 @@ def count_runnable() -> int:
     """Returns how many other threads are running or ready to run now, or 0 if that is hidden."""
     try:
         # It is like "0.20 0.18 0.12 3/80 11206", where the 3 includes ourselves.
-        runnable, _ = read_proc("/proc/loadavg").split()[3].split(b"/")
+        runnable, _ = reread_proc("/proc/loadavg").split()[3].split(b"/")
         return max(0, int(runnable) - 1)
     except (OSError, IndexError, ValueError):
         return 0

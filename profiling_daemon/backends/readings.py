@@ -5,8 +5,12 @@ import time
 from collections.abc import Iterator
 
 _READ_SIZE = 1 << 16
+_SHORT_READ_SIZE = 4096
+_MAX_REREAD_FILES = 32
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")  # the unit of times in /proc
 _MOST_CARRIED_US = 50_000  # more is no rounding, and would make an idle core look busy later
+
+_reread_files: dict[str, int] = {}  # descriptors by path, the least recently read first
 
 
 def read_proc(path: str) -> bytes:
@@ -15,6 +19,32 @@ def read_proc(path: str) -> bytes:
     try:
         return b"".join(iter(lambda: os.read(fd, _READ_SIZE), b""))
     finally:
+        os.close(fd)
+
+
+def reread_proc(path: str) -> bytes:
+    """Like `read_proc`, for a short file that is read many times a second.
+
+    Opening is most of the cost, so the last few files stay open until `close_reread_files`.
+    """
+    fd = _reread_files.pop(path, None)
+    if fd is not None:
+        try:
+            data = os.pread(fd, _SHORT_READ_SIZE, 0)
+        except OSError:  # its thread or cgroup has gone, though another may have the path now
+            os.close(fd)
+        else:
+            _reread_files[path] = fd
+            return data
+    if len(_reread_files) >= _MAX_REREAD_FILES:
+        os.close(_reread_files.pop(next(iter(_reread_files))))
+    _reread_files[path] = os.open(path, os.O_RDONLY)
+    return os.pread(_reread_files[path], _SHORT_READ_SIZE, 0)
+
+
+def close_reread_files() -> None:
+    while _reread_files:
+        _path, fd = _reread_files.popitem()
         os.close(fd)
 
 

@@ -12,12 +12,12 @@ they account for all the CPU time that the process has used meanwhile, the other
 """
 
 import time
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from profiling_daemon.backends.readings import cpu_time_ns, numbered_entries, read_proc
+from profiling_daemon.backends.readings import cpu_time_ns, numbered_entries, read_proc, reread_proc
 
 _FEW_THREADS = 8  # in a process with no more, all count as busy
 _BUSY_NS = 2 * 10**9  # how long a thread counts as busy after it ran
@@ -54,7 +54,7 @@ class ThreadWaits:
         self._swept_at: int | None = None  # when the last whole sweep began
         self._cpu_ns: int | None = None  # the process's, after the last `read`
         self._ran_ns = 0  # by the threads, as found in this `read`
-        self._recent_waits: Counter[int] = Counter()  # by thread
+        self._recent_waits: dict[int, int] = defaultdict(int)  # by thread
         if read_proc(f"{self._folder}/{proc_id}/schedstat").split() == [b"0"] * 3:
             raise OSError("the kernel keeps no scheduling statistics")
 
@@ -66,19 +66,24 @@ class ThreadWaits:
         began_at = time.monotonic_ns()
         cpu_ns = cpu_time_ns(self._pid)
         self._ran_ns = 0
-        yield from self._read_threads(list(self._busy))
+        yield from self._read_threads(list(self._busy), reread_proc)
         is_sweep_due = self._swept_at is None or began_at - self._swept_at > _SWEEP_NS
         if is_sweep_due or not self._accounts_for(cpu_ns):
             yield from self._sweep()
             self._swept_at = began_at
-            yield from self._read_threads(list(self._busy))  # the sweep may have taken a while
+            # The sweep may have taken a while.
+            yield from self._read_threads(list(self._busy), reread_proc)
         self._cpu_ns = cpu_time_ns(self._pid)
 
     def take_longest(self) -> Wait | None:
         """Returns the thread that has waited the most since the last call, if any has."""
-        longest = self._recent_waits.most_common(1)
-        self._recent_waits.clear()
-        return Wait(*longest[0]) if longest else None
+        waits = self._recent_waits
+        if not waits:
+            return None
+        thread = max(waits, key=waits.__getitem__)
+        longest = Wait(thread, waits[thread])
+        waits.clear()
+        return longest
 
     def _accounts_for(self, cpu_ns: int | None) -> bool:
         """Whether the threads read so far ran for all the time that the process did."""
@@ -93,7 +98,7 @@ class ThreadWaits:
         for thread in numbered_entries(self._folder):
             threads.add(thread)
             yield
-        yield from self._read_threads(threads - self._busy)
+        yield from self._read_threads(threads - self._busy, read_proc)
         lately = time.monotonic_ns() - _BUSY_NS
         are_few = len(self._threads) <= _FEW_THREADS
         self._busy = {
@@ -102,10 +107,10 @@ class ThreadWaits:
             if are_few or known.seen_running_at > lately
         }
 
-    def _read_threads(self, threads: Iterable[int]) -> Iterator[None]:
+    def _read_threads(self, threads: Iterable[int], read: Callable[[str], bytes]) -> Iterator[None]:
         for thread in threads:
             try:
-                ran, waited, *_ = read_proc(f"{self._folder}/{thread}/schedstat").split()
+                ran, waited, *_ = read(f"{self._folder}/{thread}/schedstat").split()
             except (FileNotFoundError, ProcessLookupError):  # it has ended
                 self._threads.pop(thread, None)
                 self._busy.discard(thread)

@@ -20,8 +20,11 @@ class Sampler:
         self._on_lull = on_lull
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
+        self._is_sampling = False  # the timer is then set once, at the end
 
     def _set_timer(self) -> None:
+        if self._is_sampling:
+            return
         if self._timer:
             self._timer.cancel()
             self._timer = None
@@ -33,10 +36,12 @@ class Sampler:
     def _sample(self) -> None:
         lookout.watch()
         deadline = time.monotonic() + _BUDGET_SECONDS
+        self._is_sampling = True
         try:
             while self.schedule.run_one() and time.monotonic() < deadline:
                 pass
             if (self.schedule.next_due or 0) > time.monotonic_ns() + self._lull_ns:
                 self._on_lull()
         finally:
+            self._is_sampling = False
             self._set_timer()

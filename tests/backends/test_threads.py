@@ -73,6 +73,7 @@ def kernel(monkeypatch):
         return (kernel.ended_ms + sum(ran for ran, _ in kernel.threads.values())) * MS
 
     monkeypatch.setattr(threads, "read_proc", schedstat)
+    monkeypatch.setattr(threads, "reread_proc", schedstat)
     monkeypatch.setattr(threads, "cpu_time_ns", cpu_time_ns)
     monkeypatch.setattr(threads, "numbered_entries", lambda folder: kernel.threads.keys() - kernel.unlisted)
     monkeypatch.setattr(threads, "time", SimpleNamespace(monotonic_ns=lambda: kernel.now * MS))

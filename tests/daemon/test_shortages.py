@@ -82,6 +82,11 @@ def test_a_crowd_that_costs_the_process_nothing_is_not_reported(machine):
     assert machine.told() == []
 
 
+def test_a_passing_crowd_costs_a_few_scans(machine):
+    machine.step(user("busy", 9), runnable=9)
+    assert (machine.told(), machine.scans) == ([], 4)
+
+
 def test_a_throttled_process_blames_nobody(machine):
     machine.step(user("busy", 9), waited=80, throttled=80)
     machine.step(user("busy", 9), throttled=80)

@@ -12,11 +12,11 @@ Most such samples hold next to nothing, so a run of those goes as one:
 
 import functools
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 
 from profiling_daemon.backends.process import ProcessContext, ProcessCounter
-from profiling_daemon.backends.readings import Odometer
+from profiling_daemon.backends.readings import Odometer, close_reread_files
 from profiling_daemon.daemon.runtimes.errands import Errand
 from profiling_daemon.daemon.runtimes.shortages import ShortageWatch
 from profiling_daemon.daemon.runtimes.surroundings import RuntimeSurroundings
@@ -63,7 +63,7 @@ class Contention:
         self._lingers_until = 0
         self._read_at = 0
         self._sent_at = 0  # the time of the last reading that was sent
-        self._unsent: Counter[int] = Counter()  # the deltas from then up to `_read_at`
+        self._unsent: dict[int, int] = defaultdict(int)  # the deltas from then up to `_read_at`
         context.on_selection = self.adjust
         self.adjust()
 
@@ -85,6 +85,7 @@ class Contention:
         if not period_ns:
             self._send()
             self._is_resuming = True
+            close_reread_files()
         self._errand.set_period(period_ns)
 
     def close(self) -> None:
@@ -141,7 +142,8 @@ class Contention:
         if self._is_resuming:
             self._backend.counted_since(self._sent_at, _COUNTERS)
             self._is_resuming = False
-        self._unsent.update(deltas)
+        for counter, delta in deltas.items():
+            self._unsent[counter] += delta
         self._read_at = now
         longest_ns = min(self._selected_period_ns() or _LONGEST_QUIET_NS, _LONGEST_QUIET_NS)
         ends_a_period = now // longest_ns > self._sent_at // longest_ns

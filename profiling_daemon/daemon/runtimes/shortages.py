@@ -31,7 +31,8 @@ from protocol.extension import Neighbour, Shortage
 
 _SCAN_PERIOD_NS = 10_000_000
 _SCAN_SHARE = 0.05  # of one core
-_SCAN_ON_NS = 200_000_000  # after the last sign of a shortage
+_SCAN_AFTER_WAIT_NS = 200_000_000
+_SCAN_AFTER_CROWD_NS = 25_000_000  # by then, a wait that it caused has shown
 _KEPT_INTERVALS = 200
 _LEAST_WAIT_NS = 2_000_000  # of one thread, in one sample
 _LONGEST_STRETCH_NS = 100_000_000  # a longer shortage is told in parts
@@ -55,9 +56,9 @@ class Neighbourhood:
         self._scans_until = 0
         self._finds_cores = False
 
-    def keep_scanning(self, cores: Set[int]) -> None:
+    def keep_scanning(self, cores: Set[int], duration_ns: int) -> None:
         """Notes a sign of a shortage of these cores."""
-        self._scans_until = time.monotonic_ns() + _SCAN_ON_NS
+        self._scans_until = max(self._scans_until, time.monotonic_ns() + duration_ns)
         self._finds_cores = self._finds_cores or _is_pinned(cores)
         self._errand.set_period(_SCAN_PERIOD_NS)
 
@@ -110,11 +111,11 @@ class ShortageWatch:
         if longest and longest.duration_ns - stopped_ns >= _LEAST_WAIT_NS:
             cores = self._cores_of(longest.thread)
             self._extend(start_ns - longest.duration_ns, end_ns, cores)
-            self._neighbourhood.keep_scanning(cores)
+            self._neighbourhood.keep_scanning(cores, _SCAN_AFTER_WAIT_NS)
         else:
             cores = self._cores_of(None)
             if cores and count_runnable() > len(cores):
-                self._neighbourhood.keep_scanning(cores)
+                self._neighbourhood.keep_scanning(cores, _SCAN_AFTER_CROWD_NS)
 
     def take_scan(self, scanned_until: int) -> None:
         """Reports its stretch, if that is over or has grown long."""
