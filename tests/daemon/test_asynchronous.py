@@ -40,7 +40,8 @@ def test_it_is_recognised_in_every_layout(order, thread_id_size):
     messages = p.TimelineMessages(b"".join(p.encode_record(record, order, thread_id_size) for record in records))
     data = p.encode(messages, order)
     [run] = Framer(order).feed(data)
-    assert may_hold_empty_inference(data, order)
+    assert may_hold_empty_inference(data, order, thread_id_size)
+    assert may_hold_empty_inference(data, order, None)
     assert holds_empty_inference(run, order)
 
 

@@ -25,12 +25,17 @@ TURNED_OFF = (
 _THREAD_ID_SIZES = {228: 4, 236: 8}  # by the size of an empty inference's packet
 
 
-def may_hold_empty_inference(data: bytes, order: ByteOrder) -> bool:
-    """Tests bytes that have not been framed, quickly, for such a packet's length and first word."""
-    openings = (
-        struct.pack(order + "II", size - HEADER_SIZE, ENTITY.id) for size in _THREAD_ID_SIZES
-    )
-    return any(data.rfind(opening) >= 0 for opening in openings)
+def may_hold_empty_inference(data: bytes, order: ByteOrder, thread_id_size: int | None) -> bool:
+    """Tests bytes that have not been framed, quickly, for such a packet's length and first word.
+
+    It takes half the time if the size of a thread id is known.
+    """
+    for size, its_thread_id_size in _THREAD_ID_SIZES.items():
+        if thread_id_size in (None, its_thread_id_size):
+            opening = struct.pack(order + "II", size - HEADER_SIZE, ENTITY.id)
+            if data.rfind(opening) >= 0:
+                return True
+    return False
 
 
 def holds_empty_inference(run: TimelineRun, order: ByteOrder) -> bool:

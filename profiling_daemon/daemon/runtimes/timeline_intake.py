@@ -66,8 +66,11 @@ class TimelineIntake:
         """
         if self._source.declares_layer(data):
             return True
-        is_armnn = self._lifecycle.producer.is_armnn
-        return is_armnn and asynchronous.may_hold_empty_inference(data, self._order)
+        if not self._lifecycle.producer.is_armnn:
+            return False
+        directory = self._source.directory
+        thread_id_size = directory.thread_id_size if directory else None
+        return asynchronous.may_hold_empty_inference(data, self._order, thread_id_size)
 
     def resume(self, structure: list[bytes]) -> None:
         """Takes the packets with names that an earlier daemon saved."""
