@@ -97,7 +97,7 @@ def test_an_interval_is_the_paired_t_interval_of_the_logarithms():
     differences = [0.1, 0.3] * 10
     old = [MS * 2**run for run in range(20)]
     judgement = judge_one(old, [time * math.exp(each) for time, each in zip(old, differences, strict=True)])
-    margin = 2.861 * 0.1 / math.sqrt(19)
+    margin = critical_value(1 - 0.9755, 19) * 0.1 / math.sqrt(19)
     expected = [math.expm1(0.2 + side * margin) for side in (-1, 0, 1)]
     assert [judgement.low, judgement.change, judgement.high] == pytest.approx(expected, abs=1e-5)
 
@@ -105,8 +105,8 @@ def test_an_interval_is_the_paired_t_interval_of_the_logarithms():
 @pytest.mark.parametrize("machine", MACHINES)
 def test_equal_commands_seldom_fail_even_the_strictest_gate(machine):
     random = np.random.default_rng(1)
-    alarms = sum(fails([inference(*in_turns(random, machine))], threshold=0) for _ in range(400))
-    assert alarms <= 400 / 40
+    alarms = sum(fails([inference(*in_turns(random, machine))], threshold=0) for _ in range(2000))
+    assert alarms <= 2000 / 40
 
 
 @pytest.mark.parametrize("machine", MACHINES)
@@ -120,10 +120,10 @@ def test_30_percent_more_work_is_caught_in_20_pairs(machine):
 def test_intervals_hold_the_true_change_at_all_looks_together(machine):
     random = np.random.default_rng(3)
     misses = 0
-    for _ in range(200):
+    for _ in range(1000):
         old, new = in_turns(random, machine, 1.2, pairs=40)
         misses += not all(covers(judge_one(old[:n], new[:n]), 0.2) for n in filter(is_look, range(1, 41)))
-    assert misses <= 0.05 * 200
+    assert misses <= 0.05 * 1000
 
 
 def many_layers(random, machine, count, slowed=1.0):

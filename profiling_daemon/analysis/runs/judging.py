@@ -12,8 +12,8 @@ The plan:
 3. The risk that any interval misses is 5% in all. It is divided among the looks (alpha spending),
    and then among the rows (Bonferroni).
 
-For example, the look at 20 pairs gets 40% of that risk, and the inferences get half of that. With
-one network, its interval is thus a 99% one. Each of 100 layers gets a 99.995% one.
+For example, the look at 20 pairs gets 70% of that risk, and the inferences get 70% of that. With
+one network, its interval is thus a 97.55% one. Each of 100 layers gets a 99.995% one.
 
 A look's share depends on the number of runs alone, not on the limit. So whoever reads the same runs
 later comes to the same verdict.
@@ -35,8 +35,9 @@ FEWEST_RUNS = 3  # on each side
 # test then sees no noise at all. So nothing is decided early on fewer pairs than this.
 FIRST_LOOK = 8
 
-# By number of runs. Each further look comes at twice the runs, and takes half of what is left.
-_SHARE_OF_LOOK = {FIRST_LOOK: 0.15, 14: 0.15, 20: 0.4}
+# By number of runs. A doubtful comparison goes on to the usual limit, so that look gets the most.
+# Each further look comes at twice the runs, and takes half of what is left.
+_SHARE_OF_LOOK = {FIRST_LOOK: 0.1, 14: 0.1, 20: 0.7}
 # Runs are taken to differ by at least this much. With a coarse clock they may all give one figure.
 _LEAST_DEVIATION = 0.005
 _WIDEST_MARGIN = math.log(1000)  # an interval that reaches further has no upper end worth telling
@@ -51,7 +52,7 @@ class Family(Enum):
     LAYERS = auto()
 
 
-_SHARE_OF_FAMILY = {Family.INFERENCES: 0.5, Family.TYPES: 0.25, Family.LAYERS: 0.25}
+_SHARE_OF_FAMILY = {Family.INFERENCES: 0.7, Family.TYPES: 0.15, Family.LAYERS: 0.15}
 
 
 @dataclass(frozen=True, slots=True)
