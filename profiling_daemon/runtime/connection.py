@@ -10,7 +10,7 @@ So a slow host costs no memory here, and the queue drops its oldest spans and co
 Sending shares the interpreter's lock with the program. An ordinary write gives the lock up, so the
 program never waits for more than one batch. But a program that never waits keeps the lock for 5 ms
 each time that it gets it, which would leave us one batch in 5 ms. So when spans pile up we *hurry*:
-we keep the lock through the writes of about a thousand spans, and look for more sooner.
+we keep the lock through the writes of about a thousand spans, and `looks.py` brings us back soon.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ import select
 import time
 
 from profiling_daemon.runtime.encoder import Encoder
+from profiling_daemon.runtime.looks import Looks, pile_size
 from profiling_daemon.runtime.notes import NoteBoard
 from profiling_daemon.runtime.raw_clock import RawClock
 from profiling_daemon.runtime.recording import Recording
@@ -36,20 +37,7 @@ _READ_SIZE = 64 << 10
 _GREETING_PERIOD_NS = 10**9  # a daemon that died may have taken the last greeting with it
 
 _BATCH_SPANS = 96  # about one write, and a fraction of a millisecond of the interpreter's lock
-_BATCHES_PER_TURN = 4  # between two looks at the host and the timers
-_BATCHES_PER_HURRIED_TURN = 11
-_PILE_SPANS = 1024  # we hurry when this many wait, or half of a smaller buffer
-_HURRY_SECONDS = 0.05  # how long after a pile we expect another
-
-# The program never wakes us for a span, since that would cost it a system call. We look this often.
-# A look runs on cold caches, and fifty a second take over 1% of a core. So we look seldom while
-# spans are few, if the buffer has room for a sudden burst.
-_SLOW_LOOK_SECONDS = 0.1
-_LOOK_SECONDS = 0.02
-_HURRIED_LOOK_SECONDS = 0.001
-_MANY_SPANS = _PILE_SPANS * 3 // 4
-_BUSY_SECONDS = 1.0  # how long after many spans we expect more
-_ROOMY_BUFFER_SPANS = 65536
+_BATCHES_PER_TURN = 11  # between two looks at the host and the timers; enough for a pile
 
 _NOTES_SECONDS = 0.25  # between two sendings, so that a note in a loop floods no client
 
@@ -81,8 +69,7 @@ class Connection:
         self._encoder = Encoder(recording.tracer, recording.timeline.guids, with_attributes=trusted)
         self._timeline_begun = False  # the host has been sent the timeline's vocabulary
         self._unwritten_spans = 0  # with the drops that it tells of; all are lost if we hang up
-        self._hurry_until = 0.0
-        self._busy_until = 0.0
+        self._looks = Looks(time.monotonic())
         # What our daemon was last told.
         self._owes_greeting = False
         self._told_refusal = ""
@@ -116,7 +103,7 @@ class Connection:
     def poll_events(self) -> int:
         """The events to wait for. A host that does not read is not read, so no answers pile up."""
         events = select.POLLIN if self.ready else 0
-        if not self.drained:
+        if not self._write_buffer.empty or self._spans_are_due:
             events |= select.POLLOUT
         return events
 
@@ -125,12 +112,7 @@ class Connection:
         """How soon `send` should look for new spans."""
         if not (self.session and self._tracer.enabled):
             return math.inf
-        now = time.monotonic()
-        if now < self._hurry_until:
-            return _HURRIED_LOOK_SECONDS
-        if now < self._busy_until or self._tracer.capacity < _ROOMY_BUFFER_SPANS:
-            return _LOOK_SECONDS
-        return _SLOW_LOOK_SECONDS
+        return self._looks.pause_seconds
 
     @property
     def seconds_until_notes(self) -> float:
@@ -145,6 +127,13 @@ class Connection:
     @property
     def _has_spans(self) -> bool:
         return self._timeline_begun and bool(self._tracer.queue)
+
+    @property
+    def _spans_are_due(self) -> bool:
+        """Whether spans wait that should not be left for the next look, as a few new ones are."""
+        more_will_come = self._tracer.enabled and not self._recording.settled
+        are_few = len(self._tracer.queue) < _BATCH_SPANS
+        return self._has_spans and not (more_will_come and are_few)
 
     # Receiving
 
@@ -235,18 +224,16 @@ class Connection:
         self._tell_refusals()
         if self.seconds_until_notes <= 0:
             self._tell_notes()
-        if len(self._tracer.queue) >= _MANY_SPANS:
-            self._busy_until = time.monotonic() + _BUSY_SECONDS
-        pile = min(_PILE_SPANS, self._tracer.capacity / 2)
-        hurried = self._timeline_begun and len(self._tracer.queue) >= pile
-        if hurried:
-            self._hurry_until = time.monotonic() + _HURRY_SECONDS
-        for _ in range(_BATCHES_PER_HURRIED_TURN if hurried else _BATCHES_PER_TURN):
+        waiting = len(self._tracer.queue) if self._timeline_begun else 0
+        self._looks.note(waiting, self._tracer.capacity, time.monotonic())
+        hurried = waiting >= pile_size(self._tracer.capacity)
+        batches = math.ceil(waiting / _BATCH_SPANS) or 1
+        for _ in range(min(batches, _BATCHES_PER_TURN)):
             if self._timeline_begun and self.ready and not self._unwritten_spans:
                 self._encode_batch()
             self._tell_whether_complete()
             self._write_to_socket(hurried)
-            if not self._write_buffer.empty or not self._has_spans:
+            if not self._write_buffer.empty:
                 return
 
     def release_what_waits(self) -> None:
