@@ -12,6 +12,10 @@ as the next inference's first, and a short inference gets no last one, and no ev
 long as evidence costs more than its share of the time. So the usual inferences lose their evidence
 first, and the slow ones last.
 
+A server with a thread for each request has no recent reading. But a thread's totals begin at zero,
+so once the budget is short its *birth* stands in for its first reading. The time of that is looked
+up only for a slow inference. It is known to a tick, which adds up to 10 ms of slack.
+
 Reading the CPU clock makes the scheduler notice that a thread's turn is over, so on a busy core the
 thread often waits right there. Outside the inference's times, that wait would vanish from its
 latency. So that one call lies inside them, and the rest of a reading outside.
@@ -26,7 +30,9 @@ from profiling_daemon.runtime.task_switches import switch_count
 from profiling_daemon.runtime.tenure import Tenure
 from profiling_daemon.runtime.thread_usage import (
     NO_USAGE,
+    USAGE_AT_BIRTH,
     Usage,
+    read_birth_ns,
     read_cpu_ns,
     read_usage,
     used_between,
@@ -42,8 +48,10 @@ _DOUBLING_NS = 200_000_000  # of further debt
 _UNTIMED_NS = 3000  # of each step: the calls that lead to it, and the CPU clock
 _DEAREST_NS = 200_000  # a step that seems to take longer has lost the core or the lock
 # No reading counts as recent for longer. At a coarser grain no first reading is taken, since a
-# crowd of new threads would otherwise spend without limit.
+# crowd of threads would otherwise spend without limit.
 _LONGEST_RECENT_NS = 16 * FINEST_GRAIN_NS
+_GRAIN_FOR_BIRTHS_NS = 4 * FINEST_GRAIN_NS  # from which a new thread takes no first reading
+_AT_BIRTH = 0  # in place of the time of a reading
 
 _NO_COUNT = ctypes.c_uint32()
 
@@ -122,14 +130,17 @@ class Witness:
             self._collections.watch()
             now = monotonic_ns()
         budget = self._budget
-        if budget.grain_ns > _LONGEST_RECENT_NS:
+        if budget.grain_ns >= _GRAIN_FOR_BIRTHS_NS:
             budget.update(now)
-            if budget.grain_ns > _LONGEST_RECENT_NS:
-                self.recent_until = now + _LONGEST_RECENT_NS
-                return now
-        if self.switches is _NO_COUNT:
+        if self.reading is NO_READING:
             count = switch_count()
             self.switches = _NO_COUNT if count is None else count
+            if budget.grain_ns >= _GRAIN_FOR_BIRTHS_NS:
+                self.reading = (self._token, _AT_BIRTH, 0, USAGE_AT_BIRTH)
+                return monotonic_ns()
+        if budget.grain_ns > _LONGEST_RECENT_NS:
+            self.recent_until = now + _LONGEST_RECENT_NS
+            return now
         _, _, _, earlier = self.reading
         usage = read_usage(earlier)
         budget.spend(now, monotonic_ns())
@@ -153,7 +164,7 @@ class Witness:
         if end - start < budget.grain_ns:
             return end, None
         token, first_taken, _, _ = first
-        if token is not self._token or start - first_taken > end - start:
+        if token is not self._token:
             return end, _WITHOUT_READINGS
 
         _, _, _, earlier = self.reading
@@ -170,8 +181,12 @@ class Witness:
             if tenure is not None:
                 tenure.mark(self.switches, last_taken)
                 held_ns = tenure.held_ns
+        if first_taken == _AT_BIRTH:
+            first_taken = read_birth_ns()
         now = monotonic_ns()
         budget.spend(last_taken, now)
+        if start - first_taken > end - start:
+            return last_taken, _WITHOUT_READINGS
         slack_ns = (start - first_taken) + (now - last_taken)
         return last_taken, (first, last, slack_ns, is_shared, held_ns)
 

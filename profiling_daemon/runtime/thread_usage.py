@@ -15,14 +15,17 @@ import ctypes
 import functools
 import os
 from resource import RUSAGE_SELF, RUSAGE_THREAD, getrusage, struct_rusage
-from time import thread_time_ns
+from time import CLOCK_BOOTTIME, clock_gettime_ns, monotonic_ns, thread_time_ns
 
 from protocol.vocabulary import Evidence
 
 _SCHEDSTAT = b"/proc/thread-self/schedstat"  # CPU time, wait for a core, and turns on a core
-_SCHEDSTAT_SIZE = 64
+_STAT = b"/proc/thread-self/stat"
+_BIRTH_COLUMN = 19  # of those after the name; in ticks since the machine started, rounded down
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_READ_SIZE = 448  # reaches past the columns that we use
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC
-_Buffer = ctypes.c_char * _SCHEDSTAT_SIZE
+_Buffer = ctypes.c_char * _READ_SIZE
 
 _libc = ctypes.PyDLL(None)
 _open = _libc.open
@@ -32,6 +35,7 @@ _close = _libc.close
 # What `getrusage` and the file said. A source that is hidden gives None, or no bytes.
 Usage = tuple[struct_rusage | None, bytes]
 NO_USAGE: Usage = (None, b"")
+USAGE_AT_BIRTH: Usage = (struct_rusage([0] * struct_rusage.n_fields), b"0 0 1")
 
 
 def read_cpu_ns() -> int | None:
@@ -55,7 +59,19 @@ def read_usage(earlier: Usage) -> Usage:
         and counts.ru_nvcsw == before.ru_nvcsw
         and counts.ru_nivcsw == before.ru_nivcsw
     )
-    return counts, schedstat if kept_its_core else _read_schedstat()
+    return counts, schedstat if kept_its_core else _read_file(_SCHEDSTAT)
+
+
+def read_birth_ns() -> int:
+    """The earliest moment at which the thread may have started, or 0 if that is hidden."""
+    _, _, after_name = _read_file(_STAT).rpartition(b") ")
+    try:
+        since_boot_ns = int(after_name.split()[_BIRTH_COLUMN]) * 10**9 // _TICKS_PER_SECOND
+    except (IndexError, ValueError):
+        return 0
+    now = monotonic_ns()
+    age_ns = clock_gettime_ns(CLOCK_BOOTTIME) - since_boot_ns
+    return now - age_ns
 
 
 def used_between(first: Usage, last: Usage) -> dict[Evidence, int]:
@@ -84,12 +100,12 @@ def _kernel_counts() -> bool:
     return getrusage(RUSAGE_SELF).ru_minflt > 0
 
 
-def _read_schedstat() -> bytes:
+def _read_file(path: bytes) -> bytes:
     buffer = _Buffer()
-    descriptor = _open(_SCHEDSTAT, _OPEN_FLAGS)
+    descriptor = _open(path, _OPEN_FLAGS)
     if descriptor >= 0:
         try:
-            _read(descriptor, buffer, _SCHEDSTAT_SIZE)
+            _read(descriptor, buffer, _READ_SIZE)
         finally:
             _close(descriptor)
     return buffer.value

@@ -442,6 +442,34 @@ def test_the_budget_bounds_readings_and_keeps_them_for_the_slow(monkeypatch):
     assert all(slow_ones)
 
 
+@pytest.mark.parametrize("is_old", [False, True], ids=["new", "old"])
+def test_on_a_short_budget_a_thread_counts_from_its_birth_unless_that_is_long_ago(runtime, only, monkeypatch, is_old):
+    monkeypatch.setattr(witnesses.Budget, "update", lambda *_: None)
+    runtime._tracer.budget.grain_ns = 32 * MS  # at which no first reading is taken
+
+    def request():
+        compute(5)
+        with runtime.span("detect") as span:
+            compute(40)
+            if not is_old:  # however busy the machine is, it now outlasts what came before
+                time.sleep((span._start - before) / 1e9 + 0.02)
+
+    before = time.monotonic_ns()
+    if is_old:
+        request()
+    else:
+        in_a_thread(request)
+    inference = only()
+    seen = inference.evidence
+    if is_old:
+        assert seen.keys() == OF_COLLECTIONS
+    else:
+        assert seen.keys() == EVERYTHING
+        assert 45 * MS <= seen["cpu_ns"] <= inference.duration + seen["slack_ns"]
+        assert 5 * MS <= seen["slack_ns"] <= time.monotonic_ns() - before - inference.duration + 10 * MS
+        assert seen["shared_thread"] == 0
+
+
 GREEN_AND_FORKED = """
 from gevent import monkey, spawn; monkey.patch_all()
 import gc, os, time
