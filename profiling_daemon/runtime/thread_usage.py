@@ -56,6 +56,7 @@ def read_usage(earlier: Usage) -> Usage:
     kept_its_core = (
         counts is not None
         and before is not None
+        and earlier is not USAGE_AT_BIRTH  # it waited for its first turn
         and counts.ru_nvcsw == before.ru_nvcsw
         and counts.ru_nivcsw == before.ru_nivcsw
     )

@@ -359,6 +359,15 @@ def test_a_hidden_source_is_absent_and_the_rest_work(runtime, only, home, monkey
     assert only().evidence.keys() == EVERYTHING - missing
 
 
+def test_a_thread_that_has_kept_its_core_since_its_birth_still_counts_its_first_wait(monkeypatch):
+    never_switched, _ = thread_usage.USAGE_AT_BIRTH
+    monkeypatch.setattr(thread_usage, "_kernel_counts", lambda: True)
+    monkeypatch.setattr(thread_usage, "getrusage", lambda _: never_switched)
+    monkeypatch.setattr(thread_usage, "_read_file", lambda _: b"900 700 1")
+    last = thread_usage.read_usage(thread_usage.USAGE_AT_BIRTH)
+    assert thread_usage.used_between(thread_usage.USAGE_AT_BIRTH, last)[Evidence.CPU_WAIT] == 700
+
+
 def test_it_never_gives_up_the_interpreters_lock(runtime, sent):
     sleep_keeping_lock = ctypes.PyDLL(None).usleep
     gate = threading.Lock()
