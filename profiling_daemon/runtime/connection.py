@@ -112,6 +112,8 @@ class Connection:
         """How soon `send` should look for new spans."""
         if not (self.session and self._tracer.enabled):
             return math.inf
+        if not self._write_buffer.empty:  # room in the socket ends the wait
+            return math.inf
         return self._looks.pause_seconds
 
     @property
@@ -226,12 +228,14 @@ class Connection:
             self._tell_notes()
         waiting = len(self._tracer.queue) if self._timeline_begun else 0
         self._looks.note(waiting, self._tracer.capacity, time.monotonic())
-        hurried = waiting >= pile_size(self._tracer.capacity)
+        pile = pile_size(self._tracer.capacity)
+        hurried = waiting >= pile
         batches = math.ceil(waiting / _BATCH_SPANS) or 1
         for _ in range(min(batches, _BATCHES_PER_TURN)):
             if self._timeline_begun and self.ready and not self._unwritten_spans:
                 self._encode_batch()
             self._tell_whether_complete()
+            hurried = hurried or len(self._tracer.queue) >= pile
             self._write_to_socket(hurried)
             if not self._write_buffer.empty:
                 return
