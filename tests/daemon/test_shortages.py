@@ -87,6 +87,15 @@ def test_a_passing_crowd_costs_a_few_scans(machine):
     assert (machine.told(), machine.scans) == ([], 4)
 
 
+def test_scans_outlast_a_crowd_until_a_long_sample_can_show_the_wait(machine):
+    ffmpeg = user("ffmpeg", 9)
+    machine._runnable = 9
+    machine.watch.observe(START - 60 * MS, START, None, 0)
+    machine.step(ffmpeg, times=5)
+    machine.step(ffmpeg, waited=40)
+    assert machine.told() == [(10, 60, {"ffmpeg": 50})]
+
+
 def test_a_throttled_process_blames_nobody(machine):
     machine.step(user("busy", 9), waited=80, throttled=80)
     machine.step(user("busy", 9), throttled=80)

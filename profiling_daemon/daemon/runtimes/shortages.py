@@ -32,7 +32,7 @@ from protocol.extension import Neighbour, Shortage
 _SCAN_PERIOD_NS = 10_000_000
 _SCAN_SHARE = 0.05  # of one core
 _SCAN_AFTER_WAIT_NS = 200_000_000
-_SCAN_AFTER_CROWD_NS = 25_000_000  # by then, a wait that it caused has shown
+_SAMPLES_AFTER_CROWD = 2.5  # by then, a wait that it caused has shown
 _KEPT_INTERVALS = 200
 _LEAST_WAIT_NS = 2_000_000  # of one thread, in one sample
 _LONGEST_STRETCH_NS = 100_000_000  # a longer shortage is told in parts
@@ -115,7 +115,9 @@ class ShortageWatch:
         else:
             cores = self._cores_of(None)
             if cores and count_runnable() > len(cores):
-                self._neighbourhood.keep_scanning(cores, _SCAN_AFTER_CROWD_NS)
+                sample_ns = max(end_ns - start_ns, _SCAN_PERIOD_NS)
+                duration_ns = min(round(_SAMPLES_AFTER_CROWD * sample_ns), _SCAN_AFTER_WAIT_NS)
+                self._neighbourhood.keep_scanning(cores, duration_ns)
 
     def take_scan(self, scanned_until: int) -> None:
         """Reports its stretch, if that is over or has grown long."""
