@@ -32,6 +32,11 @@ _open = _libc.open
 _read = _libc.read
 _close = _libc.close
 
+# Readings may live until the program ends. Older Pythons then print an error, or crash, if they
+# have collected the readings' type first. So it is never collected.
+_keep_for_good = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+_keep_for_good(struct_rusage)
+
 # What `getrusage` and the file said. A source that is hidden gives None, or no bytes.
 Usage = tuple[struct_rusage | None, bytes]
 NO_USAGE: Usage = (None, b"")

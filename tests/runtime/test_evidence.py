@@ -8,6 +8,7 @@ import itertools
 import mmap
 import os
 import resource
+import subprocess
 import sys
 import threading
 import time
@@ -366,6 +367,13 @@ def test_a_thread_that_has_kept_its_core_since_its_birth_still_counts_its_first_
     monkeypatch.setattr(thread_usage, "_read_file", lambda _: b"900 700 1")
     last = thread_usage.read_usage(thread_usage.USAGE_AT_BIRTH)
     assert thread_usage.used_between(thread_usage.USAGE_AT_BIRTH, last)[Evidence.CPU_WAIT] == 700
+
+
+def test_a_reading_that_lives_until_the_program_ends_prints_no_error():
+    """With the type in the oldest generation, Python's last collection clears it before its instances."""
+    source = "import gc, resource; gc.collect(); import profiling_daemon.runtime.thread_usage"
+    result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, check=True)
+    assert result.stderr == ""
 
 
 def test_it_never_gives_up_the_interpreters_lock(runtime, sent):
