@@ -20,6 +20,7 @@ from protocol.fields import Fields, Remaining, Schema, Typed, adapt, decode_text
 from protocol.packets import HEADER_SIZE, STANDARD_PACKET_SIZE, ByteOrder, Header
 
 STATIC = 1 << 63  # set in a GUID that is the hash of a text; the others count up from 0
+_ITEMS_AT_ONCE = 4096  # no signal's handler can interrupt one call into C, so each must be short
 
 
 class Link(IntEnum):
@@ -156,14 +157,16 @@ def pack_records(
     An item of `records` is one or more encoded records, and stays in one packet.
     """
     room = STANDARD_PACKET_SIZE - HEADER_SIZE - len(opening)
-    items = list(records)
-    offsets = list(itertools.accumulate(map(len, items), initial=0))
-    first = 0
-    while first < len(items):
-        fitting = bisect.bisect_right(offsets, offsets[first] + room) - 1
-        end = max(fitting, first + 1)  # an item that is too large gets a packet to itself
-        yield with_header(Header.TIMELINE_MESSAGES, opening + b"".join(items[first:end]), order)
-        first = end
+    remaining = iter(records)
+    while items := list(itertools.islice(remaining, _ITEMS_AT_ONCE)):
+        offsets = list(itertools.accumulate(map(len, items), initial=0))
+        first = 0
+        while first < len(items):
+            fitting = bisect.bisect_right(offsets, offsets[first] + room) - 1
+            end = max(fitting, first + 1)  # an item that is too large gets a packet to itself
+            body = opening + b"".join(items[first:end])
+            yield with_header(Header.TIMELINE_MESSAGES, body, order)
+            first = end
 
 
 def guess_thread_id_size(body: bytes, order: ByteOrder) -> int | None:
