@@ -144,8 +144,8 @@ def replay(bench):
         f"{rate:,.0f} packets/s, delivering {delivered / packets:.1%}",
         f"C host, {baseline:,.0f}",
         rate / baseline,
-        "≥ 2×",
-        rate >= 2 * baseline,
+        "≥ 2×, delivering all",
+        rate >= 2 * baseline and delivered >= packets,
     )
 
 

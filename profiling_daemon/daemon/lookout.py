@@ -31,7 +31,10 @@ class Watched(Protocol):
         """
 
     def catch_up(self) -> bool:
-        """Passes on what was rescued, and says whether that was all of it. Called from the loop."""
+        """Passes on some of what was rescued, and says whether that was all.
+
+        Called from the loop.
+        """
 
 
 class Lookout:

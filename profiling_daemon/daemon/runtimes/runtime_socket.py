@@ -42,6 +42,8 @@ _SHORTEST_SLEEP_SECONDS = 0.00005
 # What may wait in memory for a long job to end. Past it, bytes stay in the socket.
 _RESCUED_BYTES = 8 << 20  # over a second of 5,000 inferences a second
 _RESCUED_BYTES_IN_ALL = 32 << 20
+# How much of that is passed on in one turn. A client's socket takes no more before the next.
+_CATCH_UP_BYTES = 128 << 10
 
 READ_SIZE = 1 << 19  # a read that returns less has emptied the socket
 _BUFFER = mmap.mmap(-1, READ_SIZE, mmap.MAP_PRIVATE)
@@ -324,10 +326,14 @@ class RuntimeSocket:
         return True
 
     def catch_up(self) -> bool:
-        """Passes on what was rescued, read by read, and says whether that was all of it."""
-        for _ in range(len(self._rescued)):
-            if not self._resting:
-                self._read_once()
+        """Passes on some of what was rescued, read by read, and says whether that was all."""
+        passed_bytes = 0
+        while self._rescued and not self._resting:
+            if passed_bytes >= _CATCH_UP_BYTES:
+                lookout.watch()  # which calls again after the next turn
+                break
+            passed_bytes += len(self._rescued[0])
+            self._read_once()
         return not self._rescued
 
     def _count_rescued(self, size: int) -> None:
