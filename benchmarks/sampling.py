@@ -63,9 +63,9 @@ def crowd(bench):
     (cpu, memory), (few_cpu, few_memory) = medians(lambda: side(200), lambda: side(20), runs=3)
     work = f"200 runtimes at 10 ms and {CLIENTS} clients, each delta counted"
     yield Row(
-        f"{work}: CPU",
-        f"{cpu:.0%} of a core",
-        f"20 runtimes, {few_cpu:.1%}",
+        f"{work}: CPU for one second of values",
+        f"{cpu:.2f} s",
+        f"20 runtimes, {few_cpu:.2f} s",
         cpu / few_cpu,
         "≤ 12×",
         cpu <= 12 * few_cpu,
