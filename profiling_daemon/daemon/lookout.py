@@ -81,16 +81,21 @@ class Lookout:
     def _interrupt(self, *_: object) -> None:
         if not self._watching:
             return
-        for fd, _events in self._poll.poll(0):
-            watched = self._sockets[fd]
-            if watched.rescue():
-                self._behind[watched] = None
+        self._rescue_all()
         # Set anew each time, so that the handler never interrupts itself,
         # and the job always gets its millisecond.
         signal.setitimer(signal.ITIMER_REAL, _INTERVAL_SECONDS)
 
+    def _rescue_all(self) -> None:
+        for fd, _events in self._poll.poll(0):
+            watched = self._sockets[fd]
+            if watched.rescue():
+                self._behind[watched] = None
+
     def _end_turn(self) -> None:
         self._disarm()
+        if self._behind:  # the turns that catch up are too short for the timer
+            self._rescue_all()
         behind = self._behind
         self._behind = {}
         for watched in behind:

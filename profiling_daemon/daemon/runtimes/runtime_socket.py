@@ -328,12 +328,13 @@ class RuntimeSocket:
     def catch_up(self) -> bool:
         """Passes on some of what was rescued, read by read, and says whether that was all."""
         passed_bytes = 0
-        while self._rescued and not self._resting:
-            if passed_bytes >= _CATCH_UP_BYTES:
-                lookout.watch()  # which calls again after the next turn
+        for data in list(self._rescued):
+            if self._resting or self._stopped or passed_bytes >= _CATCH_UP_BYTES:
                 break
-            passed_bytes += len(self._rescued[0])
+            passed_bytes += len(data)
             self._read_once()
+        if self._rescued and not self._resting:
+            lookout.watch()  # which calls again after the next turn
         return not self._rescued
 
     def _count_rescued(self, size: int) -> None:
