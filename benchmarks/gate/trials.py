@@ -17,6 +17,9 @@ WITH_MORE_WORK = min(EQUAL, 10)
 MOST_PAIRS = 20
 INFERENCES = 15  # in a run, of which 3 are warm-up
 REGRESSION = 3  # the exit status
+# Whether malloc gives tensors back to the kernel depends on the heap's layout. Faulting them in again adds a half
+# to an inference, so that the side with more work can really be the faster one.
+KEEP_FREED_MEMORY = (f"MALLOC_MMAP_THRESHOLD_={32 << 20}", f"MALLOC_TRIM_THRESHOLD_={1 << 30}")
 
 
 @dataclass
@@ -51,7 +54,8 @@ def pytorch(processes, namespace):
     pipes = ("requests", "answers")
     for pipe in pipes:
         os.mkfifo(pipe)
-    server = processes.start(namespace.command(sys.executable, ROOT / "benchmarks/gate/pytorch_server.py", *pipes))
+    script = ROOT / "benchmarks/gate/pytorch_server.py"
+    server = processes.start(namespace.command("env", *KEEP_FREED_MEMORY, sys.executable, script, *pipes))
     wait_until(server.out)
 
     def command(channels):
