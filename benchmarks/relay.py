@@ -47,9 +47,13 @@ def c_host(bench):
         yield namespace, lambda: host.wait() or [float(word) for word in host.out().split()]
 
 
-def message_bytes(path):
+def message_runs(path):
     runs = (event.packets for event in read_events(Path(path)) if isinstance(event, TimelineData))
-    return sum(len(run.data) for run in runs if isinstance(run, p.TimelineRun))
+    return (run for run in runs if isinstance(run, p.TimelineRun))
+
+
+def message_bytes(path):
+    return sum(len(run.data) for run in message_runs(path))
 
 
 def steady(bench):
@@ -136,9 +140,10 @@ def replay(bench):
         with c_host(bench) as (namespace, result):
             start = float(subprocess.check_output(namespace.command(sys.executable, "-c", SEND, recording)))
             packets = result()[0]
-            return packets / (time.monotonic() - start), packets
+            return (packets / (time.monotonic() - start),)
 
-    (rate, delivered), (baseline, packets) = medians(ours, theirs)
+    (rate, delivered), (baseline,) = medians(ours, theirs)
+    packets = sum(len(run.ends) for run in message_runs(recording))
     yield Row(
         "A real recording, replayed through to a client",
         f"{rate:,.0f} packets/s, delivering {delivered / packets:.1%}",
