@@ -25,18 +25,16 @@ HOUR_US = 3600 * 10**6
 ODD_NAME = b"a) \x1b[2J\n\xff("
 
 
-def pin(pid, core):
-    for thread in psutil.Process(pid).threads():
-        os.sched_setaffinity(thread.id, [core])
-
-
 def test_a_brief_neighbour_on_its_core_is_named_and_one_elsewhere_is_not(armnn, classifier, processes, raw, home):
     cores = sorted(os.sched_getaffinity(0))
     require(len(cores) > 1, "it takes two cores")
     rival = Neighbour(processes, ODD_NAME, cores[0])
     stranger = Neighbour(processes, b"stranger", cores[1])
-    program = classifier(timeline=1, size=32, pause_us=0)
-    pin(program.pid, cores[0])
+    os.sched_setaffinity(0, cores[:1])  # from its start, or its first waits would be for any core
+    try:
+        program = classifier(timeline=1, size=32, pause_us=0)
+    finally:
+        os.sched_setaffinity(0, cores)
     follower = raw(x.FollowTimelines(), x.FollowCounters(HOUR_US, ()))
     watcher = raw(x.FollowCounters(HOUR_US, ()))
 
