@@ -20,7 +20,9 @@ from protocol.fields import Fields, Remaining, Schema, Typed, adapt, decode_text
 from protocol.packets import HEADER_SIZE, STANDARD_PACKET_SIZE, ByteOrder, Header
 
 STATIC = 1 << 63  # set in a GUID that is the hash of a text; the others count up from 0
-_ITEMS_AT_ONCE = 4096  # no signal's handler can interrupt one call into C, so each must be short
+# `pack_records` measures this many in one call into C. The daemon cannot read a runtime's socket
+# during such a call, so it must be short.
+_ITEMS_AT_ONCE = 4096
 
 
 class Link(IntEnum):

@@ -132,7 +132,7 @@ class Connection:
 
     @property
     def _spans_are_due(self) -> bool:
-        """Whether spans wait that should not be left for the next look, as a few new ones are."""
+        """Whether to send spans now. A few can wait for the next look, if more may come."""
         more_will_come = self._tracer.enabled and not self._recording.settled
         are_few = len(self._tracer.queue) < _BATCH_SPANS
         return self._has_spans and not (more_will_come and are_few)

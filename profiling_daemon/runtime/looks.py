@@ -6,7 +6,7 @@ between looks follows the rate of spans, and each look finds many, though not ye
 """
 
 _PILE_SPANS = 1024  # or half of a smaller buffer
-_AIM = 0.75  # of a pile
+_SHARE_OF_PILE = 0.75  # that a look should find
 
 _SHORTEST_SECONDS = 0.001
 _LONGEST_SECONDS = 0.1
@@ -38,7 +38,7 @@ class Looks:
         elif elapsed >= self.pause_seconds:
             is_roomy = capacity >= _ROOMY_BUFFER_SPANS
             longest = _LONGEST_SECONDS if is_roomy else _LONGEST_SECONDS_WITHOUT_ROOM
-            fitting = elapsed * _AIM * pile / max(self._spans, 1)
+            fitting = elapsed * _SHARE_OF_PILE * pile / max(self._spans, 1)
             pause = min(fitting, 2 * self.pause_seconds, longest)
             self.pause_seconds = max(pause, _SHORTEST_SECONDS)
         else:  # something else woke the thread, too early to tell a rate

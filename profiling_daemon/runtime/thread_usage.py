@@ -40,6 +40,7 @@ _keep_for_good(struct_rusage)
 # What `getrusage` and the file said. A source that is hidden gives None, or no bytes.
 Usage = tuple[struct_rusage | None, bytes]
 NO_USAGE: Usage = (None, b"")
+# All totals are zero. It has one turn on a core, since three zeros mean that the file is hidden.
 USAGE_AT_BIRTH: Usage = (struct_rusage([0] * struct_rusage.n_fields), b"0 0 1")
 
 
@@ -61,7 +62,7 @@ def read_usage(earlier: Usage) -> Usage:
     kept_its_core = (
         counts is not None
         and before is not None
-        and earlier is not USAGE_AT_BIRTH  # it waited for its first turn
+        and earlier is not USAGE_AT_BIRTH  # the wait for a first turn counts as no switch
         and counts.ru_nvcsw == before.ru_nvcsw
         and counts.ru_nivcsw == before.ru_nivcsw
     )
